@@ -1,0 +1,65 @@
+// What the chain kernels read and write, on any device. No pointer here is owned.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+
+namespace crf::chain {
+
+inline constexpr int64_t kIgnoredTag = -100;
+inline constexpr int kMaxLabels = 8192;
+
+// How emissions are stored. Only the CUDA kernels read the 16-bit kinds.
+enum class Storage { scalar, float16, bfloat16 };
+
+// score(path) = start[first] + sum of emissions + sum of transitions[from, to] + end[last],
+// over the live positions: those that neither the mask nor an ignored tag removes.
+template <class Scalar>
+struct Problem {
+  Layout layout;
+  int labels = 0;
+  const void* emissions = nullptr;  // [tokens, row_stride]
+  int64_t row_stride = 0;           // >= labels; also that of Gradients::emissions
+  Storage storage = Storage::scalar;
+  const Scalar* transitions = nullptr;  // [labels, labels], or [B, T - 1, labels, labels]
+  bool per_position = false;            // needs a padded, batch-major layout
+  const Scalar* start = nullptr;        // [labels], optional
+  const Scalar* end = nullptr;          // [labels], optional
+  const uint8_t* mask = nullptr;        // [tokens], optional
+  const int64_t* tags = nullptr;        // [tokens], optional
+
+  CRF_HOST_DEVICE bool is_live(int64_t token) const {
+    return (!mask || mask[token]) && (!tags || tags[token] != kIgnoredTag);
+  }
+  // Where the matrix that enters `token` begins, in transitions or in their gradient.
+  CRF_HOST_DEVICE int64_t matrix_offset(int64_t sequence, int64_t token) const {
+    return per_position ? (token - sequence - 1) * labels * labels : 0;
+  }
+};
+
+// A sequence's value is its log-likelihood if the problem has tags, and log Z if it has none.
+// These are the gradients of sum(factor * weights[b] * value[b]). They are overwritten, except for
+// the columns of a row past `labels`. A sequence whose value is -inf adds nothing; one whose value
+// is NaN has NaN at its live emissions and adds nothing elsewhere.
+template <class Scalar>
+struct Gradients {
+  Scalar* emissions = nullptr;    // null: compute values only
+  Scalar* transitions = nullptr;  // optional, as are start and end
+  Scalar* start = nullptr;
+  Scalar* end = nullptr;
+  const Scalar* weights = nullptr;  // [sequences], optional
+  Scalar factor = 1;
+
+  CRF_HOST_DEVICE Scalar weight(int64_t sequence) const {
+    return weights ? factor * weights[sequence] : factor;
+  }
+};
+
+// The rescaled recursion is trusted only while every label's incoming mass stays above this floor.
+// Underflow loses at most 2 * labels^2 times the smallest normal number from that mass, which is
+// then below rounding. A sequence that falls under the floor is redone in log space.
+template <class Scalar>
+inline constexpr Scalar kMassFloor = sizeof(Scalar) == 4 ? Scalar(0x1p-78) : Scalar(0x1p-900);
+
+}  // namespace crf::chain

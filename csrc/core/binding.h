@@ -1,0 +1,109 @@
+// Tensor checks, allocation and registration for the files that bind kernels to PyTorch.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <vector>
+
+// Each build of a library gets a namespace of its own, so several can share a process.
+#ifndef CRF_NAMESPACE
+#define CRF_NAMESPACE crf_torch
+#endif
+#define CRF_EXPAND(macro, ...) macro(__VA_ARGS__)
+#define CRF_LIBRARY(m) CRF_EXPAND(STABLE_TORCH_LIBRARY, CRF_NAMESPACE, m)
+#define CRF_LIBRARY_IMPL(key, m) CRF_EXPAND(STABLE_TORCH_LIBRARY_IMPL, CRF_NAMESPACE, key, m)
+
+namespace crf {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = std::vector<int64_t>;
+
+inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '(';
+  for (size_t i = 0; i < shape.size(); ++i) out << (i ? ", " : "") << shape[i];
+  return out << (shape.size() == 1 ? ",)" : ")");
+}
+
+// Raises ValueError in Python. Call it outside parallel loops.
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) [[likely]] {
+    return;
+  }
+  std::ostringstream text;
+  (text << ... << message);
+  throw std::invalid_argument(text.str());
+}
+
+inline Shape shape_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.begin(), sizes.end()};
+}
+
+inline Tensor contiguous(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
+// `tensor`, contiguous, once it has this dtype and shape and is on the device of `beside`.
+inline Tensor checked(const Tensor& tensor, const char* name, ScalarType dtype, const Shape& shape,
+                      const Tensor& beside) {
+  require(tensor.scalar_type() == dtype, name, " must have dtype ", dtype, ", got ",
+          tensor.scalar_type());
+  require(shape_of(tensor) == shape, name, " must have shape ", shape, ", got ", shape_of(tensor));
+  require(tensor.is_cpu() == beside.is_cpu() &&
+              tensor.get_device_index() == beside.get_device_index(),
+          name, " is on another device than the other inputs");
+  return crf::contiguous(tensor);
+}
+
+inline OptionalTensor checked(const OptionalTensor& tensor, const char* name, ScalarType dtype,
+                              const Shape& shape, const Tensor& beside) {
+  if (!tensor) return std::nullopt;
+  return checked(*tensor, name, dtype, shape, beside);
+}
+
+// An uninitialised contiguous tensor on the device of `beside`. It skips the dispatcher's boxing.
+inline Tensor empty(const Shape& shape, ScalarType dtype, const Tensor& beside) {
+  Shape strides(shape.size(), 1);
+  for (size_t i = shape.size(); i > 1; --i) {
+    strides[i - 2] = strides[i - 1] * std::max<int64_t>(shape[i - 1], 1);
+  }
+  const int32_t device = beside.is_cpu() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), code, device,
+                               beside.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
+    std::ostringstream text;
+    text << "out of memory: cannot allocate a " << dtype << " tensor of shape " << shape;
+    throw std::runtime_error(text.str());
+  }
+  return Tensor(handle);
+}
+
+template <class Element>
+Element* pointer(const Tensor& tensor) {
+  return static_cast<Element*>(tensor.data_ptr());
+}
+
+template <class Element>
+Element* pointer(const OptionalTensor& tensor) {
+  return tensor ? pointer<Element>(*tensor) : nullptr;
+}
+
+// Calls body(float{}) or body(double{}).
+template <class Body>
+auto with_scalar(ScalarType dtype, const Body& body) {
+  require(dtype == ScalarType::Float || dtype == ScalarType::Double,
+          "scores must be float32 or float64, got ", dtype);
+  return dtype == ScalarType::Float ? body(float{}) : body(double{});
+}
+
+}  // namespace crf

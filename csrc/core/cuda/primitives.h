@@ -1,0 +1,113 @@
+// Everything that the kernels take from CUDA, besides threadIdx, blockIdx, blockDim, gridDim and
+// the C maths functions. The emulator in tests/ puts its own version of this header first on the
+// include path, so keep the list short. Blocks are one-dimensional, of whole warps, and every lane
+// of a warp reaches each warp operation.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#define CRF_KERNEL(max_threads) __global__ __launch_bounds__(max_threads)
+#define CRF_DEVICE __device__ __forceinline__
+#define CRF_UNROLL _Pragma("unroll")
+
+namespace crf::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+CRF_DEVICE void sync_block() { __syncthreads(); }
+CRF_DEVICE void sync_warp() { __syncwarp(); }
+
+// Shuffles, ballots and warp_max exchange registers; they order no memory access.
+template <class Value>
+CRF_DEVICE Value shuffle(Value value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+template <class Value>
+CRF_DEVICE Value shuffle_xor(Value value, int lane_mask) {
+  return __shfl_xor_sync(kAllLanes, value, lane_mask);
+}
+CRF_DEVICE unsigned ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+CRF_DEVICE int count_bits(unsigned bits) { return __popc(bits); }
+
+CRF_DEVICE unsigned warp_max(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int mask = kWarp / 2; mask; mask /= 2) value = max(value, shuffle_xor(value, mask));
+  return value;
+#endif
+}
+
+// For int, unsigned, unsigned long long, float and double. Returns the old value.
+template <class Value>
+CRF_DEVICE Value atomic_add(Value* address, Value value) {
+  return atomicAdd(address, value);
+}
+
+// The block's dynamic shared memory, 16-byte aligned. There is no static shared memory.
+template <class Element>
+CRF_DEVICE Element* shared_memory() {
+  extern __shared__ __align__(16) unsigned char bytes[];
+  return reinterpret_cast<Element*>(bytes);
+}
+
+CRF_DEVICE float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+inline void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+  }
+}
+
+// Where kernels run: a stream of the current device, and that device's size.
+struct Queue {
+  void* stream = nullptr;
+  int multiprocessors = 0;
+  size_t shared_bytes = 0;  // the most that one block may ask for
+
+  static Queue on(int device, void* stream) {
+    int multiprocessors = 0, shared_bytes = 0;
+    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
+          "reading the device's size");
+    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          "reading the device's shared memory");
+    return {stream, multiprocessors, size_t(shared_bytes)};
+  }
+};
+
+// A one-dimensional grid. No blocks: nothing is launched.
+struct Grid {
+  int64_t blocks = 0;
+  int threads = kWarp;
+  size_t shared_bytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const Queue& queue, Grid grid, void (*kernel)(Parameters...),
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX) throw std::invalid_argument("the batch is too large for one launch");
+  if (grid.shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               int(queue.shared_bytes)),
+          "raising a kernel's shared memory");
+  }
+  kernel<<<unsigned(grid.blocks), grid.threads, grid.shared_bytes,
+           static_cast<cudaStream_t>(queue.stream)>>>(arguments...);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+inline void fill_zero(const Queue& queue, void* address, size_t bytes) {
+  if (bytes == 0) return;
+  check(cudaMemsetAsync(address, 0, bytes, static_cast<cudaStream_t>(queue.stream)),
+        "clearing device memory");
+}
+
+}  // namespace crf::cuda
