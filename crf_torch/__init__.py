@@ -1,0 +1,36 @@
+"""Conditional random fields for PyTorch, on C++ and CUDA kernels."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from crf_torch import functional, optim
+    from crf_torch.chain.layer import CRF
+    from crf_torch.data.batch import SparseBatch
+    from crf_torch.models import SparseCRF
+    from crf_torch.tagger import Tagger
+
+__version__ = "0.1.0"
+__all__ = ["CRF", "SparseBatch", "SparseCRF", "Tagger", "functional", "optim"]
+
+# Names are imported on first use, so that `crf-torch --help` doesn't wait for torch.
+_SUBMODULES = ("functional", "optim")
+_HOMES = {
+    "CRF": "chain.layer",
+    "SparseBatch": "data.batch",
+    "SparseCRF": "models",
+    "Tagger": "tagger",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return _import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,102 @@
+"""Compiles a library into the cache. Nothing imports this module on a cache hit."""
+
+import atexit
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from crf_torch._native import toolchain
+from crf_torch._native.library import BuildError, Library
+
+_TORCH = Path(torch.__file__).parent
+
+
+def build(library: Library) -> Path:
+    """The library's file, compiled now unless the cache has it.
+
+    One process builds while the others wait on a lock, which the system frees if its holder dies.
+    The file appears by a rename, so a reader never sees half of it.
+    """
+    target = library.cached_path()
+    if os.path.exists(target):
+        return target
+    compiler = toolchain.find_nvcc() if library.uses_nvcc else toolchain.find_cxx()
+    note = f"once, into {target.parent}"
+    if not _make_writable(target.parent):
+        note = f"for this process only: {target.parent} is not writable; set CRF_TORCH_CACHE"
+        target = _temporary_folder() / target.name
+    with FileLock(target.with_suffix(".lock")):
+        if not target.exists():
+            what = f"the {library.subject} kernels for {library.backend}"
+            print(f"crf_torch: compiling {what} ({note})", file=sys.stderr, flush=True)
+            _compile_and_publish(library, compiler, target)
+    return target
+
+
+def compile_command(library: Library, compiler: list[str], source: Path, output: Path) -> list[str]:
+    return [
+        *compiler,
+        *library.compile_flags,
+        f"-DCRF_NAMESPACE={library.namespace}",
+        *(f"-I{folder}" for folder in library.include_dirs),
+        *("-isystem", str(_TORCH / "include")),
+        *("-c", str(source), "-o", str(output)),
+    ]
+
+
+def _compile_and_publish(library: Library, compiler: list[str], target: Path) -> None:
+    for abandoned in target.parent.glob(f"{target.stem}.tmp-*"):  # left by killed builds
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{target.stem}.tmp-", dir=target.parent) as folder:
+        objects = {source: Path(folder, f"{source.name}.o") for source in library.sources}
+        commands = [compile_command(library, compiler, *pair) for pair in objects.items()]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(lambda command: _run(command, target), commands))
+        # No rpath: torch's libraries are in the process before ours is, wherever they lie.
+        linked = Path(folder, target.name)
+        inputs = [*map(str, objects.values()), f"-L{_TORCH / 'lib'}", *library.link_flags]
+        _run([*compiler, "-shared", *inputs, "-o", str(linked)], target)
+        with linked.open("rb") as file:
+            os.fsync(file.fileno())
+        linked.replace(target)
+
+
+def _run(command: list[str], target: Path) -> None:
+    result = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode == 0:
+        return
+    log = target.with_suffix(".log")
+    log.write_text(f"{subprocess.list2cmdline(command)}\n{result.stdout}", encoding="utf-8")
+    lines = result.stdout.splitlines()
+    errors = [line for line in lines if "error" in line or "fatal" in line] or lines
+    cause = errors[0].strip() if errors else f"status {result.returncode}"
+    raise BuildError(f"{Path(command[0]).name} failed: {cause} (its whole output is in {log})")
+
+
+def _make_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="crf_torch-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

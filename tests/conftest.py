@@ -1,0 +1,62 @@
+"""Fixtures for the whole suite: each backend in turn, and the public data sets."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from crf_torch import _native
+from crf_torch._native import recipes
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends",
+        metavar="NAME,...",
+        help="run only the tests that take a backend, and only on these",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    marks = metafunc.definition.iter_markers("parametrize")
+    if any(mark.args and mark.args[0] == "backend" for mark in marks):
+        return
+    names = ["torch", *recipes.instruction_sets()]
+    names += ["cuda"] * torch.cuda.is_available()
+    if chosen := metafunc.config.getoption("backends"):
+        names = chosen.split(",")
+    metafunc.parametrize("backend", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("backends"):
+        return
+    chosen = config.getoption("backends").split(",")
+
+    def is_chosen(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("backend") in chosen
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
+
+
+@pytest.fixture
+def device(backend):
+    """Where tensors go under `backend`, which is forced for the length of the test."""
+    if backend == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    with _native.use_backend("native" if backend == "cuda" else backend):
+        yield torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = Path(os.environ.get("CRF_TORCH_DATA") or ROOT.parent / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets: set CRF_TORCH_DATA to their folder")
+    return folder
