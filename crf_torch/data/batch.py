@@ -1,0 +1,166 @@
+"""Sequences of tokens with sparse attributes, packed into flat tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+__all__ = ["SparseBatch"]
+
+MAX_ATTRIBUTES = 2**31 - 1
+
+Token = Iterable[int] | Mapping[int, float]
+
+
+@dataclass(frozen=True, eq=False)
+class SparseBatch:
+    """B sequences of N tokens in all, where each token holds any number of attributes.
+
+    Token t owns entries `token_offsets[t]:token_offsets[t + 1]` of `attributes` and `values`, and
+    sequence b owns tokens `sequence_offsets[b]:sequence_offsets[b + 1]`. Without `values`, every
+    value is 1. An attribute that a token repeats adds up.
+    """
+
+    attributes: Tensor  # int32 [entries]
+    token_offsets: Tensor  # int64 [N + 1]
+    sequence_offsets: Tensor  # int64 [B + 1]
+    values: Tensor | None = None  # float [entries]
+
+    def __post_init__(self) -> None:
+        for name, dtype in _INDEX_DTYPES.items():
+            tensor = getattr(self, name)
+            if not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"{name} must be a tensor, got {type(tensor).__name__}; "
+                    "SparseBatch.from_lists takes lists"
+                )
+            if tensor.dtype != dtype or tensor.dim() != 1:
+                raise ValueError(f"{name} must be a vector of {dtype}, got {_describe(tensor)}")
+            if tensor.device != self.device:
+                raise ValueError(f"{name} is on {tensor.device}, attributes on {self.device}")
+        if self.num_tokens < 0 or self.num_sequences < 0:
+            raise ValueError("token_offsets and sequence_offsets must each start with a 0")
+        values = self.values
+        if values is not None:
+            if not values.is_floating_point() or values.shape != self.attributes.shape:
+                raise ValueError(
+                    f"values must hold a float for each of the {len(self.attributes)} attributes, "
+                    f"got {_describe(values)}"
+                )
+            if values.device != self.device:
+                raise ValueError(f"values is on {values.device}, attributes on {self.device}")
+
+    @classmethod
+    def from_lists(
+        cls, sequences: Iterable[Iterable[Token]], *, dtype: torch.dtype = torch.float32
+    ) -> SparseBatch:
+        """Pack sequences whose tokens are lists of attribute ids, or dicts from id to value."""
+        attributes: list[int] = []
+        values: list[float] = []
+        token_offsets, sequence_offsets = [0], [0]
+        for b, sequence in enumerate(sequences):
+            for t, token in enumerate(sequence):
+                for attribute, value in _entries(token, f"sequence {b}, token {t}", dtype):
+                    attributes.append(attribute)
+                    values.append(value)
+                token_offsets.append(len(attributes))
+            sequence_offsets.append(len(token_offsets) - 1)
+        return cls(
+            torch.tensor(attributes, dtype=torch.int32),
+            torch.tensor(token_offsets),
+            torch.tensor(sequence_offsets),
+            None if all(value == 1 for value in values) else torch.tensor(values, dtype=dtype),
+        )
+
+    @property
+    def num_sequences(self) -> int:
+        return self.sequence_offsets.shape[0] - 1
+
+    @property
+    def num_tokens(self) -> int:
+        return self.token_offsets.shape[0] - 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.attributes.device
+
+    def to(self, device: torch.device | str) -> SparseBatch:
+        return SparseBatch(
+            self.attributes.to(device),
+            self.token_offsets.to(device),
+            self.sequence_offsets.to(device),
+            None if self.values is None else self.values.to(device),
+        )
+
+    def select(self, sequences: Tensor | Sequence[int]) -> tuple[SparseBatch, Tensor]:
+        """The batch of these sequences, and its tokens' indices here, for picking their labels."""
+        chosen = torch.as_tensor(sequences, device=self.device)
+        if chosen.numel() == 0:
+            chosen = chosen.long()
+        tokens, sequence_offsets = _gather_ranges(self.sequence_offsets, chosen)
+        entries, token_offsets = _gather_ranges(self.token_offsets, tokens)
+        values = None if self.values is None else self.values[entries]
+        batch = SparseBatch(self.attributes[entries], token_offsets, sequence_offsets, values)
+        return batch, tokens
+
+    def split(self, per_token: Tensor) -> tuple[Tensor, ...]:
+        """Cut a tensor with a row for each token into one view for each sequence."""
+        return per_token.split(self.sequence_offsets.diff().tolist()) if self.num_sequences else ()
+
+    def pack_labels(self, labels: Iterable[Iterable[int]]) -> Tensor:
+        """One list of label ids for each sequence -> int64 [N], on this batch's device."""
+        rows = [list(row) for row in labels]
+        if len(rows) != self.num_sequences:
+            raise ValueError(f"got labels for {len(rows)} sequences, not {self.num_sequences}")
+        for b, length in enumerate(self.sequence_offsets.diff().tolist()):
+            if len(rows[b]) != length:
+                raise ValueError(f"sequence {b} has {length} tokens but {len(rows[b])} labels")
+            for t, label in enumerate(rows[b]):
+                if not isinstance(label, Integral):
+                    raise TypeError(f"sequence {b}, token {t}: label {label!r} is not an integer")
+        return torch.tensor(list(chain.from_iterable(rows)), dtype=torch.int64, device=self.device)
+
+
+_INDEX_DTYPES = {
+    "attributes": torch.int32,
+    "token_offsets": torch.int64,
+    "sequence_offsets": torch.int64,
+}
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+
+
+def _entries(token: Token, where: str, dtype: torch.dtype) -> list[tuple[int, float]]:
+    if isinstance(token, Mapping):
+        entries = list(token.items())
+    elif isinstance(token, Iterable) and not isinstance(token, str | bytes):
+        entries = [(attribute, 1.0) for attribute in token]
+    else:
+        raise TypeError(f"{where}: expected attribute ids or a dict of id: value, got {token!r}")
+    largest = torch.finfo(dtype).max
+    for attribute, value in entries:
+        if not isinstance(attribute, int | Integral):
+            raise TypeError(f"{where}: attribute {attribute!r} is not an integer id")
+        if not 0 <= attribute < MAX_ATTRIBUTES:
+            raise ValueError(f"{where}: attribute {attribute} is outside [0, {MAX_ATTRIBUTES})")
+        if not isinstance(value, float | Real):
+            raise TypeError(f"{where}: the value of attribute {attribute} is {value!r}")
+        if not abs(value) <= largest:
+            raise ValueError(f"{where}: the value of attribute {attribute} is {value}, not finite")
+    return entries
+
+
+def _gather_ranges(offsets: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices in the chosen ranges, end to end, and the offsets of the ranges among them."""
+    begins = offsets[:-1][chosen]
+    lengths = offsets[1:][chosen] - begins
+    packed = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    shifts = (begins - packed[:-1]).repeat_interleave(lengths)
+    return shifts + torch.arange(len(shifts), device=offsets.device), packed
