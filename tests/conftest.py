@@ -8,8 +8,11 @@ import torch
 
 from crf_torch import _native
 from crf_torch._native import recipes
+from tests.emulator.recipe import emulated_library
 
 ROOT = Path(__file__).resolve().parent.parent
+
+_native.register_backend("emulated", emulated_library)
 
 
 def pytest_addoption(parser):
@@ -26,7 +29,7 @@ def pytest_generate_tests(metafunc):
     marks = metafunc.definition.iter_markers("parametrize")
     if any(mark.args and mark.args[0] == "backend" for mark in marks):
         return
-    names = ["torch", *recipes.instruction_sets()]
+    names = ["torch", *recipes.instruction_sets(), "emulated"]
     names += ["cuda"] * torch.cuda.is_available()
     if chosen := metafunc.config.getoption("backends"):
         names = chosen.split(",")

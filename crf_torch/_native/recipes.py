@@ -37,8 +37,14 @@ def cpu_library(subject: str, instruction_set: str | None = None) -> Library:
     if subject == "text":  # string handling gains nothing from wider vectors
         instruction_set = "baseline"
     backend = instruction_set or instruction_sets()[0]
-    flags = (*_COMMON_FLAGS, *_HOST_FLAGS, *_MATH_FLAGS, *_INSTRUCTION_FLAGS[backend])
-    return Library(subject, backend, sources_of(subject, ".cpp"), flags, ("-ltorch_cpu",))
+    return host_library(subject, backend, sources_of(subject, ".cpp"), _INSTRUCTION_FLAGS[backend])
+
+
+def host_library(
+    subject: str, backend: str, sources: tuple[Path, ...], extra_flags: tuple[str, ...] = ()
+) -> Library:
+    flags = (*_COMMON_FLAGS, *_HOST_FLAGS, *_MATH_FLAGS, *extra_flags)
+    return Library(subject, backend, sources, flags, ("-ltorch_cpu",))
 
 
 def cuda_library(subject: str) -> Library:

@@ -1,0 +1,22 @@
+// The build renames aoti_torch_empty_strided to this function, so that the outputs and the scratch
+// memory of an operator start as NaN (or -1), and a kernel that skips an element is found out.
+#undef aoti_torch_empty_strided
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+#include <cstring>
+
+extern "C" AOTITorchError emulator_empty_strided(int64_t rank, const int64_t* sizes,
+                                                 const int64_t* strides, int32_t dtype,
+                                                 int32_t device_type, int32_t device_index,
+                                                 AtenTensorHandle* tensor) {
+  const AOTITorchError status =
+      aoti_torch_empty_strided(rank, sizes, strides, dtype, device_type, device_index, tensor);
+  if (status != AOTI_TORCH_SUCCESS) return status;
+  void* data = nullptr;
+  int64_t bytes = 0;
+  aoti_torch_get_data_ptr(*tensor, &data);
+  aoti_torch_get_storage_size(*tensor, &bytes);
+  if (bytes > 0) std::memset(data, 0xff, bytes);
+  return status;
+}
