@@ -1,0 +1,53 @@
+"""A stand-in for csrc/ that compiles in a moment, with an empty cache and a fresh loader."""
+
+import ctypes
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from crf_torch import _native
+from crf_torch._native import recipes, toolchain
+
+SOURCE = """
+#include "answer.h"
+extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }
+"""
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    root = tmp_path / "a földer with spaces"
+    for subject in recipes.SUBJECTS:
+        folder = root / "csrc" / subject
+        folder.mkdir(parents=True)
+        (folder / "toy.cpp").write_text(SOURCE)
+        (folder / "answer.h").write_text('#pragma once\n#include "value.h"\n')
+        (folder / "value.h").write_text(
+            '#pragma once\n#include "answer.h"\nconst int kAnswer = 42;'
+        )
+    monkeypatch.setattr(recipes, "CSRC", root / "csrc")
+    monkeypatch.setenv("CRF_TORCH_CACHE", str(root / "cache"))
+    monkeypatch.delenv("CRF_TORCH_BACKEND", raising=False)
+
+    def restart():
+        for name, empty in {"_chosen": {}, "_loaded": {}, "_warned": set()}.items():
+            monkeypatch.setattr(_native, name, empty)
+
+    def script(path, body):
+        path = root / path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path
+
+    restart()
+    return SimpleNamespace(
+        root=root,
+        csrc=root / "csrc",
+        cache=root / "cache",
+        cxx=shlex.join(toolchain.find_cxx()),
+        restart=restart,
+        script=script,
+        answer=lambda: ctypes.CDLL(str(recipes.cpu_library("chain").cached_path())).answer(),
+    )
