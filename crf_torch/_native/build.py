@@ -29,13 +29,13 @@ def build(library: Library) -> Path:
         return target
     compiler = toolchain.find_nvcc() if library.uses_nvcc else toolchain.find_cxx()
     note = f"once, into {target.parent}"
-    if not _make_writable(target.parent):
+    if not make_writable(target.parent):
         note = f"for this process only: {target.parent} is not writable; set CRF_TORCH_CACHE"
         target = _temporary_folder() / target.name
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             what = f"the {library.subject} kernels for {library.backend}"
-            print(f"crf_torch: compiling {what} ({note})", file=sys.stderr, flush=True)
+            print(f"crf_torch: compiling {what} ({note})\n", end="", file=sys.stderr, flush=True)
             _compile_and_publish(library, compiler, target)
     return target
 
@@ -87,7 +87,7 @@ def _run(command: list[str], target: Path) -> None:
     raise BuildError(f"{Path(command[0]).name} failed: {cause} (its whole output is in {log})")
 
 
-def _make_writable(folder: Path) -> bool:
+def make_writable(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
