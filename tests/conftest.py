@@ -1,6 +1,9 @@
 """Fixtures for the whole suite: each backend in turn, and the public data sets."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 
 from crf_torch import _native
 from crf_torch._native import recipes
+from crf_torch._native.build import build
 from tests.emulator.recipe import emulated_library
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -46,6 +50,24 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def prebuilt(request):
+    """Before a run of the whole suite, compiles its libraries on all cores and not one by one."""
+    if request.config.args_source != pytest.Config.ArgsSource.TESTPATHS:
+        return
+    items = [item for item in request.session.items if hasattr(item, "callspec")]
+    used = {item.callspec.params.get("backend") for item in items}
+    recipes_used = [emulated_library] * ("emulated" in used) + [
+        partial(recipes.cpu_library, instruction_set=name)
+        for name in recipes.instruction_sets()
+        if name in used
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for recipe, subject in product(recipes_used, recipes.SUBJECTS):
+            # A failure is left for the tests that need the library to report.
+            pool.submit(lambda recipe=recipe, subject=subject: build(recipe(subject)))
 
 
 @pytest.fixture

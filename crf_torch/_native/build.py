@@ -2,12 +2,15 @@
 
 import atexit
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 import torch
 from filelock import FileLock
@@ -40,7 +43,9 @@ def build(library: Library) -> Path:
     return target
 
 
-def compile_command(library: Library, compiler: list[str], source: Path, output: Path) -> list[str]:
+def _compile_command(
+    library: Library, compiler: list[str], source: Path, output: Path
+) -> list[str]:
     return [
         *compiler,
         *library.compile_flags,
@@ -54,37 +59,34 @@ def compile_command(library: Library, compiler: list[str], source: Path, output:
 def _compile_and_publish(library: Library, compiler: list[str], target: Path) -> None:
     for abandoned in target.parent.glob(f"{target.stem}.tmp-*"):  # left by killed builds
         shutil.rmtree(abandoned, ignore_errors=True)
+    log = target.with_suffix(".log")
+    log.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{target.stem}.tmp-", dir=target.parent) as folder:
         objects = {source: Path(folder, f"{source.name}.o") for source in library.sources}
-        commands = [compile_command(library, compiler, *pair) for pair in objects.items()]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda command: _run(command, target), commands))
+        _run([_compile_command(library, compiler, *pair) for pair in objects.items()], log)
         # No rpath: torch's libraries are in the process before ours is, wherever they lie.
         linked = Path(folder, target.name)
         inputs = [*map(str, objects.values()), f"-L{_TORCH / 'lib'}", *library.link_flags]
-        _run([*compiler, "-shared", *inputs, "-o", str(linked)], target)
+        _run([[*compiler, "-shared", *inputs, "-o", str(linked)]], log)
         with linked.open("rb") as file:
             os.fsync(file.fileno())
         linked.replace(target)
 
 
-def _run(command: list[str], target: Path) -> None:
-    result = subprocess.run(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if result.returncode == 0:
-        return
-    log = target.with_suffix(".log")
-    log.write_text(f"{subprocess.list2cmdline(command)}\n{result.stdout}", encoding="utf-8")
-    lines = result.stdout.splitlines()
-    errors = [line for line in lines if "error" in line or "fatal" in line] or lines
-    cause = errors[0].strip() if errors else f"status {result.returncode}"
-    raise BuildError(f"{Path(command[0]).name} failed: {cause} (its whole output is in {log})")
+def _run(commands: list[list[str]], log: Path) -> None:
+    """Runs the commands side by side, and adds them and their output to the log."""
+    run = partial(subprocess.run, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, errors="replace")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(run, commands))
+    with log.open("a", encoding="utf-8", errors="replace") as file:
+        file.writelines(f"{shlex.join(result.args)}\n{result.stdout}" for result in results)
+    for result in results:
+        if result.returncode:
+            lines = result.stdout.splitlines()
+            errors = [line for line in lines if "error" in line or "fatal" in line] or lines
+            cause = errors[0].strip() if errors else f"status {result.returncode}"
+            name = Path(result.args[0]).name
+            raise BuildError(f"{name} failed: {cause} (its whole output is in {log})")
 
 
 def make_writable(folder: Path) -> bool:

@@ -54,6 +54,7 @@ def cuda_library(subject: str) -> Library:
         *_COMMON_FLAGS,
         *(f"-Xcompiler={flag}" for flag in _HOST_FLAGS),
         "--expt-relaxed-constexpr",
+        "-lineinfo",  # source lines for compute-sanitizer and profilers, at no cost in speed
         "-DUSE_CUDA",
         *gencode_flags(),
     )

@@ -18,3 +18,7 @@ def emulated_library(subject, sources=None):
         sources=(*sources, HERE / "runtime.cpp", HERE / "allocation.cpp"),
         include_dirs=(HERE / "include", CSRC),
     )
+
+
+def probes_library():
+    return emulated_library("probes", (HERE / "probes.cu",))

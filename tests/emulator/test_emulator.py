@@ -7,12 +7,12 @@ import torch
 
 from crf_torch import _native
 from crf_torch._native.library import CSRC
-from tests.emulator.recipe import HERE, emulated_library
+from tests.emulator.recipe import HERE, probes_library
 
 
 @pytest.fixture(scope="module")
 def run():
-    operators = _native.load(emulated_library("probes", (HERE / "probes.cu",)))
+    operators = _native.load(probes_library())
 
     def run(name, values, threads, shared_bytes=None):
         shared_bytes = 4 * threads if shared_bytes is None else shared_bytes

@@ -20,7 +20,7 @@ def test_the_first_use_builds_and_says_so_in_one_line(toy, capsys):
     assert output.out == ""
     assert output.err.count("\n") == 1
     assert "compiling the chain kernels" in output.err
-    assert sorted(path.suffix for path in toy.cache.iterdir() if path.suffix != ".lock") == [".so"]
+    assert {path.suffix for path in toy.cache.iterdir()} - {".lock"} == {".so", ".log"}
 
 
 def test_threads_that_start_together_build_once(toy, capsys):

@@ -1,0 +1,184 @@
+"""Compares each device's kernels with the reference, on small generated inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crf_torch import _native, functional
+from crf_torch.data.batch import SparseBatch
+from crf_torch.data.expansion import collect_attributes, find_attributes
+from crf_torch.data.lists import from_lists
+from crf_torch.data.presets import resolve_template
+from crf_torch.data.sample import generate_sentences
+from crf_torch.models import SparseCRF
+from crf_torch.training import Settings, train_epochs
+
+# A workload makes the same inputs on any device and in any dtype, and returns its results.
+Workload = Callable[[torch.device, torch.dtype], list[Tensor]]
+
+TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9}
+RAGGED = (7, 0, 1, 12, 5)
+
+_CPU = torch.device("cpu")
+
+
+class Outcome(NamedTuple):
+    device: str
+    name: str
+    passed: bool
+    detail: str
+
+
+def check_devices() -> Iterator[Outcome]:
+    workloads: dict[str, Workload] = {
+        **{f"chain, {k} labels": partial(chain_results, labels=k) for k in (9, 33, 300)},
+        "chain, long": partial(chain_results, labels=5, lengths=(1500,)),
+        "chain, per position": partial(chain_results, labels=6, per_position=True),
+        "chain, extreme scores": partial(chain_results, labels=9, extreme=True),
+        "sparse module": partial(sparse_results, labels=22),
+        "sparse training": partial(training_results, labels=22),
+    }
+    yield _outcome(_CPU, "templates", template_results)
+    for device in [_CPU, *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
+        for name, workload in workloads.items():
+            yield _outcome(device, name, workload)
+
+
+def _outcome(device: torch.device, name: str, workload: Workload) -> Outcome:
+    try:
+        errors = largest_errors(workload, device)
+    except RuntimeError as error:
+        return Outcome(str(device), name, False, str(error).partition("\n")[0])
+    passed = all(errors[dtype] <= tolerance for dtype, tolerance in TOLERANCES.items())
+    detail = (
+        f"off by {errors[torch.float32]:.0e} in float32, {errors[torch.float64]:.0e} in float64"
+    )
+    return Outcome(str(device), name, passed, detail)
+
+
+def largest_errors(
+    workload: Workload, device: torch.device, backend: str = "native"
+) -> dict[torch.dtype, float]:
+    """For each dtype, the kernels' distance from the float64 reference. NaN if they give one."""
+    with _native.use_backend("torch"):
+        expected = workload(_CPU, torch.float64)
+    errors = {}
+    for dtype in TOLERANCES:
+        with _native.use_backend(backend):
+            actual = workload(device, dtype)
+        distances = [_distance(*pair) for pair in zip(actual, expected, strict=True)]
+        errors[dtype] = torch.stack(distances).max().item()
+    return errors
+
+
+def _distance(actual: Tensor, expected: Tensor) -> Tensor:
+    """Relative to the largest value, or to 1 if that is smaller. Integers must be equal."""
+    actual, expected = actual.detach().cpu(), expected.detach()
+    if actual.shape != expected.shape or not expected.is_floating_point() or not expected.numel():
+        return torch.tensor(0.0 if torch.equal(actual, expected) else torch.inf).double()
+    return (actual - expected).abs().max() / expected.abs().max().clamp(min=1)
+
+
+def _scores(generator: torch.Generator, *shape: int) -> Tensor:
+    """Multiples of 1/16, which every dtype holds exactly, as it does their sums."""
+    return (torch.randn(shape, generator=generator, dtype=torch.float64) * 16).round() / 16
+
+
+def chain_results(
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    labels: int,
+    lengths: Sequence[int] = RAGGED,
+    per_position: bool = False,
+    extreme: bool = False,
+) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(labels)
+    batch, length = len(lengths), max(lengths)
+    leading = (batch, length - 1) if per_position else ()
+    emissions = _scores(generator, batch, length, labels)
+    transitions = _scores(generator, *leading, labels, labels)
+    if extreme:  # label 0 underflows at first, yet leads the best path: the log-space redo
+        emissions[:, 0, 0] -= 800
+        emissions[:, 1:3, 0] += 450
+        transitions[..., 1:, 0] = -torch.inf
+    inputs = [emissions, transitions, _scores(generator, labels), _scores(generator, labels)]
+    inputs = [tensor.to(device, dtype).requires_grad_() for tensor in inputs]
+    mask = (torch.arange(length) < torch.tensor(lengths)[:, None]).to(device)
+    mask[0, 3:4] = False
+    tags = torch.randint(min(1, labels - 1), labels, mask.shape, generator=generator).to(device)
+
+    emissions, transitions, start, end = inputs
+    likelihood = functional.log_likelihood(emissions, tags, transitions, start, end, mask)
+    weights = _scores(generator, batch).to(device, dtype)
+    gradients = torch.autograd.grad(likelihood, inputs, weights)
+    with torch.no_grad():
+        log_partition = functional.log_partition(emissions, transitions, start, end, mask)
+        marginals = functional.marginals(emissions, transitions, start, end, mask)
+        path, score = functional.viterbi(emissions, transitions, start, end, mask)
+        # Paths may tie, so judge the path by its own likelihood.
+        best = functional.log_likelihood(emissions, path, transitions, start, end, mask)
+    return [likelihood, *gradients, log_partition, marginals, score, best + log_partition]
+
+
+def _sparse_problem(
+    device: torch.device, dtype: torch.dtype, labels: int, lengths: Sequence[int], valued: bool
+) -> tuple[SparseCRF, SparseBatch, Tensor]:
+    generator = torch.Generator().manual_seed(labels)
+    attributes, tokens = 50, sum(lengths)
+    token_offsets = torch.randint(6, (tokens + 1,), generator=generator).cumsum(0)
+    token_offsets = token_offsets - token_offsets[0]
+    entries = int(token_offsets[-1])
+    ids = (torch.rand(entries, generator=generator) ** 3 * attributes).int()  # a few are frequent
+    values = _scores(generator, entries).to(dtype) if valued else None
+    batch = SparseBatch(ids, token_offsets, torch.tensor([0, *lengths]).cumsum(0), values)
+    model = SparseCRF(attributes, labels).to(device, dtype)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(_scores(generator, *parameter.shape))
+    tags = torch.randint(labels, (tokens,), generator=generator)
+    return model, batch.to(device), tags.to(device)
+
+
+def sparse_results(
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    labels: int,
+    lengths: Sequence[int] = RAGGED,
+    valued: bool = True,
+) -> list[Tensor]:
+    model, batch, tags = _sparse_problem(device, dtype, labels, lengths, valued)
+    loss = model.loss(batch, tags)
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    with torch.no_grad():
+        return [loss, *gradients, model.marginals(batch), model.viterbi(batch)[1]]
+
+
+def training_results(
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    labels: int,
+    lengths: Sequence[int] = RAGGED,
+    valued: bool = True,
+    batch_size: int = 2,
+) -> list[Tensor]:
+    model, batch, tags = _sparse_problem(device, dtype, labels, lengths, valued)
+    settings = Settings(epochs=2, batch_size=batch_size, lr=0.01, l2=0.0, device=str(device))
+    losses = [epoch.loss for epoch in train_epochs(model, batch, tags, settings)]
+    return [torch.tensor(losses, dtype=torch.float64), *model.parameters()]
+
+
+def template_results(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    seen, unseen = (
+        from_lists([[word for word, _ in sentence] for sentence in generate_sentences(20, seed)])
+        for seed in (0, 1)
+    )
+    template = resolve_template("default", columns=1)
+    batch, dictionary = collect_attributes(template, seen)
+    found = find_attributes(template, unseen, dictionary)
+    return [batch.attributes, batch.token_offsets, found.attributes, found.token_offsets]
