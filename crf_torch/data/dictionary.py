@@ -1,0 +1,25 @@
+"""The attribute dictionary: a model's attributes, numbered as the rows of its weights."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from crf_torch.data.strings import Strings
+
+
+class Dictionary(Strings):
+    """Distinct strings, with an index for each backend that is built on first use."""
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {attribute: number for number, attribute in enumerate(self.tolist())}
+
+    def hash_table(self, operators: Any) -> torch.Tensor:
+        if "table" not in self.__dict__:
+            self.__dict__["table"] = operators.hash_table(self.data, self.offsets)
+        return self.__dict__["table"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The native hash function may differ where the pickle is read.
+        return Dictionary, (self.data, self.offsets)

@@ -1,0 +1,100 @@
+"""Corpora from Python lists, in which a token is a string or a tuple of strings."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NoReturn
+
+import numpy as np
+
+from crf_torch.data.columns import count_columns
+from crf_torch.data.corpus import Column, Corpus, offsets_of
+
+Sequences = Iterable[Iterable[str | Iterable[str]]]
+Labels = Iterable[Iterable[str]]
+
+_ROWS = (tuple, list)
+
+
+def from_lists(data: Sequences, labels: Labels | None = None, name: str = "data") -> Corpus:
+    """`labels`, if given, become the last column."""
+    corpus = _read(data, name)
+    if labels is None:
+        return corpus
+    answers = _read(labels, "labels")
+    if answers.sequences != corpus.sequences:
+        raise ValueError(
+            f"{name} has {corpus.sequences} sequences, but labels has {answers.sequences}"
+        )
+    lengths, label_counts = np.diff(corpus.sequence_offsets), np.diff(answers.sequence_offsets)
+    if (lengths != label_counts).any():
+        i = np.argmax(lengths != label_counts)
+        raise ValueError(
+            f"{name}[{i}] has {lengths[i]} tokens, but labels[{i}] has {label_counts[i]} labels"
+        )
+    if len(answers.columns) > 1:
+        raise TypeError(f"{answers.locate(0)}: a label must be one string")
+    return replace(corpus, columns=corpus.columns + answers.columns)
+
+
+def _read(data: Any, name: str) -> Corpus:
+    if not _is_ordered(data):
+        raise TypeError(f"{name} must be a list of sequences, got {reprlib.repr(data)}")
+    sequences = [s if type(s) is list else _as_list(s, name, i) for i, s in enumerate(data)]
+    corpus = Corpus(name, [], offsets_of(sequences))
+    tokens = list(chain.from_iterable(sequences))
+    if not tokens:
+        return corpus
+
+    # Each check runs over sets of types, lengths or distinct cells, never token by token.
+    kinds = set(map(type, tokens))
+    if np.ndarray in kinds:
+        tokens = [token.tolist() if type(token) is np.ndarray else token for token in tokens]
+        kinds = set(map(type, tokens))
+    if all(issubclass(kind, str) for kind in kinds):
+        return replace(corpus, columns=[Column.from_cells(tokens)])
+    widths = set(map(len, tokens)) if all(issubclass(k, _ROWS) for k in kinds) else set()
+    if len(widths) != 1 or 0 in widths:
+        _refuse_first_bad_token(tokens, corpus)
+    try:
+        columns = [Column.from_cells(list(map(itemgetter(c), tokens))) for c in range(max(widths))]
+    except TypeError:  # a cell that can't be hashed
+        _refuse_first_bad_token(tokens, corpus)
+    if not all(isinstance(value, str) for column in columns for value in column.values):
+        _refuse_first_bad_token(tokens, corpus)
+    return replace(corpus, columns=columns)
+
+
+def _is_ordered(items: Any) -> bool:
+    return isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping | Set)
+
+
+def _as_list(sequence: Any, name: str, index: int) -> list[Any]:
+    if not _is_ordered(sequence):
+        raise TypeError(
+            f"{name}[{index}] must be a list with an item per token, got {reprlib.repr(sequence)}; "
+            "pass a list of sequences, even for one: [['The', 'cat']]"
+        )
+    return list(sequence)
+
+
+def _refuse_first_bad_token(tokens: list[Any], corpus: Corpus) -> NoReturn:
+    for i, token in enumerate(tokens):
+        cells = token if isinstance(token, _ROWS) else [token]
+        if len(cells) == 0 or not all(isinstance(cell, str) for cell in cells):
+            raise TypeError(
+                f"{corpus.locate(i)}: expected a string or a tuple of strings, "
+                f"got {reprlib.repr(token)}"
+            )
+        if _form(token) != _form(tokens[0]):
+            raise ValueError(
+                f"{corpus.locate(i)}: {_form(token)}, but {corpus.locate(0)} is "
+                f"{_form(tokens[0])}; give every token the same columns"
+            )
+    raise TypeError(f"{corpus.name}: every cell must be a plain string")
+
+
+def _form(token: Any) -> str:
+    return "a string" if isinstance(token, str) else f"a row of {count_columns(len(token))}"

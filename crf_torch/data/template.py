@@ -1,0 +1,129 @@
+"""Parses CRF++ feature templates, whose macros may also carry filters."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crf_torch.data.filters import Filter
+
+MAX_ROW = 1000
+MAX_RULES = 10_000
+
+_FILTER = re.compile(r'\|\s*(\w+)\s*(?:\(\s*(?:([0-9]{1,9})|"((?:[^"\\]|\\.)*)")\s*\)\s*)?')
+_POSITION = r"\s*([-+]?[0-9]{1,9})\s*,\s*([0-9]{1,9})\s*"
+_MACRO = re.compile(rf"%x\[{_POSITION}((?:{_FILTER.pattern})*)\]")
+
+
+class Field(NamedTuple):
+    """What a macro reads: a column, after some filters."""
+
+    column: int
+    filters: tuple[Filter, ...]
+
+
+class Macro(NamedTuple):
+    before: str  # the literal text that leads up to it
+    row: int
+    field: Field
+
+
+class Rule(NamedTuple):
+    line: int
+    macros: tuple[Macro, ...]
+    after: str
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str  # for messages
+    text: str  # its U and B lines alone
+    rules: tuple[Rule, ...]  # the U lines
+    has_transitions: bool
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        return tuple(dict.fromkeys(macro.field for rule in self.rules for macro in rule.macros))
+
+    @cached_property
+    def columns(self) -> int:
+        """How many columns a token needs."""
+        return max((field.column + 1 for field in self.fields), default=1)
+
+    @cached_property
+    def pieces(self) -> tuple[NDArray[np.int32], list[str]]:
+        """(field, row) for each macro and (-1, 0) at each rule's end; and the text before each."""
+        numbers = {field: number for number, field in enumerate(self.fields)}
+        pieces, literals = [], []
+        for rule in self.rules:
+            pieces += [(numbers[macro.field], macro.row) for macro in rule.macros] + [(-1, 0)]
+            literals += [macro.before for macro in rule.macros] + [rule.after]
+        return np.array(pieces, dtype=np.int32), literals
+
+    def require_columns(self, columns: int, data: str) -> None:
+        """Refuses a macro that reads the label of `data`, or beyond it."""
+        for rule in self.rules:
+            for column in (macro.field.column for macro in rule.macros):
+                if column >= columns:
+                    problem = "is the label in" if column == columns else "doesn't exist in"
+                    usable = "column 0" if columns == 1 else f"columns 0 to {columns - 1}"
+                    raise ValueError(
+                        f"{self.name}, line {rule.line}: column {column} {problem} {data}; "
+                        f"a template for it can read only {usable}"
+                    )
+
+
+def parse_template(text: str, name: str = "template") -> Template:
+    rules, kept = [], []
+    for number, line in enumerate(text.split("\n"), start=1):
+        line = line.strip()
+        if not line or line.startswith("#"):
+            continue
+        try:
+            rule = _parse_rule(line, number)
+        except ValueError as error:
+            raise ValueError(f"{name}, line {number}: {error}") from None
+        kept.append(line)
+        if line.startswith("U"):
+            rules.append(rule)
+        if len(rules) > MAX_RULES:
+            raise ValueError(f"{name}, line {number}: a template has at most {MAX_RULES:,} U lines")
+    if not rules:
+        raise ValueError(f"{name} has no U line, so it reads nothing; add one such as U0:%x[0,0]")
+    return Template(name, "\n".join(kept) + "\n", tuple(rules), len(kept) > len(rules))
+
+
+def _parse_rule(line: str, number: int) -> Rule:
+    if line[0] not in "UB":
+        raise ValueError(f"a template's lines start with U, B or #, not {line[:20]!r}")
+    macros, position = [], 0
+    while (start := line.find("%", position)) >= 0:
+        found = _MACRO.match(line, start)
+        if found is None:
+            raise ValueError(
+                f"{line[start : start + 30]!r} is not a macro; write %x[ROW,COLUMN], "
+                "or with filters %x[0,0|lower|suffix(3)]"
+            )
+        macros.append(_parse_macro(line[position:start], found))
+        position = found.end()
+    if macros and line[0] == "B":
+        raise ValueError(
+            "B lines with macros (label-pair weights that depend on the tokens) are not "
+            "supported; make it a U line, and keep a plain B line for label pairs"
+        )
+    return Rule(number, tuple(macros), line[position:])
+
+
+def _parse_macro(before: str, found: re.Match[str]) -> Macro:
+    row, column = int(found[1]), int(found[2])
+    if abs(row) > MAX_ROW:
+        raise ValueError(f"row {row} is too far away; rows run from -{MAX_ROW} to {MAX_ROW}")
+    filters = tuple(
+        Filter(step[1], int(step[2]) if step[2] else step[3]) for step in _FILTER.finditer(found[3])
+    )
+    for step in filters:
+        step.function()  # validates it
+    return Macro(before, row, Field(column, filters))
