@@ -1,6 +1,7 @@
 // What the chain kernels read and write, on any device. No pointer here is owned.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/layout.h"
@@ -9,6 +10,8 @@ namespace crf::chain {
 
 inline constexpr int64_t kIgnoredTag = -100;
 inline constexpr int kMaxLabels = 8192;
+template <class Scalar>
+inline constexpr Scalar kInfinity = INFINITY;
 
 // How emissions are stored. Only the CUDA kernels read the 16-bit kinds.
 enum class Storage { scalar, float16, bfloat16 };
@@ -44,8 +47,8 @@ struct Problem {
 // is NaN has NaN at its live emissions and adds nothing elsewhere.
 template <class Scalar>
 struct Gradients {
-  Scalar* emissions = nullptr;    // null: compute values only
-  Scalar* transitions = nullptr;  // optional, as are start and end
+  Scalar* emissions = nullptr;    // null: values only, unless there are no tokens
+  Scalar* transitions = nullptr;  // optional, as are start and end; they need emissions
   Scalar* start = nullptr;
   Scalar* end = nullptr;
   const Scalar* weights = nullptr;  // [sequences], optional
@@ -55,6 +58,14 @@ struct Gradients {
     return weights ? factor * weights[sequence] : factor;
   }
 };
+
+// A sequence's value, from its log Z and the score of its gold path. Rounding never makes a
+// likelihood positive.
+CRF_HOST_DEVICE double sequence_value(bool has_tags, double gold, double log_z) {
+  if (!has_tags || log_z != log_z) return log_z;
+  if (gold == -kInfinity<double>) return gold;
+  return gold > log_z ? 0 : gold - log_z;
+}
 
 // The rescaled recursion is trusted only while every label's incoming mass stays above this floor.
 // Underflow loses at most 2 * labels^2 times the smallest normal number from that mass, which is

@@ -58,9 +58,9 @@ inline Tensor checked(const Tensor& tensor, const char* name, ScalarType dtype, 
   require(tensor.scalar_type() == dtype, name, " must have dtype ", dtype, ", got ",
           tensor.scalar_type());
   require(shape_of(tensor) == shape, name, " must have shape ", shape, ", got ", shape_of(tensor));
-  require(tensor.is_cpu() == beside.is_cpu() &&
-              tensor.get_device_index() == beside.get_device_index(),
-          name, " is on another device than the other inputs");
+  require(
+      tensor.is_cpu() == beside.is_cpu() && tensor.get_device_index() == beside.get_device_index(),
+      name, " is on another device than the other inputs");
   return crf::contiguous(tensor);
 }
 
@@ -76,7 +76,8 @@ inline Tensor empty(const Shape& shape, ScalarType dtype, const Tensor& beside) 
   for (size_t i = shape.size(); i > 1; --i) {
     strides[i - 2] = strides[i - 1] * std::max<int64_t>(shape[i - 1], 1);
   }
-  const int32_t device = beside.is_cpu() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const int32_t device =
+      beside.is_cpu() ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), code, device,

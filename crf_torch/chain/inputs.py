@@ -1,0 +1,146 @@
+"""The scores of a batch of chains, and the checks that every backend shares."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+IGNORED_TAG = -100
+MAX_LABELS = 8192
+
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float32, torch.float64, *_HALVES)
+
+
+class Chain(NamedTuple):
+    """The fields are in the order of the native operators' leading arguments."""
+
+    emissions: Tensor  # [B, T, K]; [T, B, K] if time_major; [N, K] with offsets
+    transitions: Tensor  # [K, K] or [B, T - 1, K, K], indexed [from, to]
+    start: Tensor | None = None  # [K]
+    end: Tensor | None = None  # [K]
+    mask: Tensor | None = None  # shaped like emissions, less the labels
+    offsets: Tensor | None = None  # [B + 1]: sequence b is tokens offsets[b] to offsets[b + 1]
+    time_major: bool = False
+
+    @property
+    def sequences(self) -> int:
+        if self.offsets is not None:
+            return len(self.offsets) - 1
+        return self.emissions.shape[int(self.time_major)]
+
+    @property
+    def scores(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The differentiable fields."""
+        return self[:4]
+
+
+class Paths(NamedTuple):
+    """Label paths, with -100 at masked positions, and their unnormalised scores."""
+
+    tags: Tensor
+    scores: Tensor
+
+
+def checked(chain: Chain) -> Chain:
+    """The chain with a boolean mask, and its scores in one dtype of at least 32 bits.
+
+    Half-precision emissions stay as they are on a GPU, where the kernels read them directly.
+    """
+    emissions, transitions, start, end, mask, offsets, time_major = chain
+    if not isinstance(emissions, Tensor):
+        raise TypeError(f"emissions must be a tensor, got {type(emissions).__name__}")
+    shape, device = emissions.shape, emissions.device
+    dimensions = 3 if offsets is None else 2
+    if len(shape) != dimensions:
+        raise ValueError(f"emissions must have {dimensions} dimensions, got shape {tuple(shape)}")
+    labels = shape[-1]
+    check_label_count(labels)
+
+    matrices: tuple[int, ...] = (labels, labels)
+    if getattr(transitions, "ndim", 2) == 4 and offsets is None and not time_major:
+        matrices = (shape[0], max(shape[1] - 1, 0), labels, labels)
+    _check_tensor("transitions", transitions, matrices, emissions, device)
+    if start is not None:
+        _check_tensor("start", start, (labels,), emissions, device)
+    if end is not None:
+        _check_tensor("end", end, (labels,), emissions, device)
+    if mask is not None:
+        _check_tensor("mask", mask, shape[:-1], emissions, device)
+        if mask.dtype is not torch.bool:
+            chain = chain._replace(mask=mask != 0)
+
+    dtype = emissions.dtype
+    if (
+        (dtype is torch.float32 or dtype is torch.float64)
+        and transitions.dtype is dtype
+        and (start is None or start.dtype is dtype)
+        and (end is None or end.dtype is dtype)
+    ):
+        return chain
+    return _promoted(chain)
+
+
+def checked_tags(chain: Chain, tags: Tensor) -> Tensor:
+    """The tags as int64. Their values are not read."""
+    emissions = chain.emissions
+    _check_tensor("tags", tags, emissions.shape[:-1], emissions, emissions.device)
+    if tags.dtype is torch.int64:
+        return tags
+    if tags.is_floating_point() or tags.is_complex():
+        raise ValueError(f"tags must be integers, got {tags.dtype}")
+    return tags.long()
+
+
+def check_label_count(labels: int) -> None:
+    if not 1 <= labels <= MAX_LABELS:
+        raise ValueError(f"invalid number of tags: {labels}; it must be from 1 to {MAX_LABELS}")
+
+
+def check_tag_range(chain: Chain, tags: Tensor) -> None:
+    """Raises on the first live tag that is no label. On a GPU this waits for the device."""
+    labels = chain.emissions.shape[-1]
+    bad = live_positions(chain, tags) & ((tags < 0) | (tags >= labels))
+    if bad.any():
+        index = bad.nonzero()[0].tolist()
+        raise ValueError(
+            f"tag {tags[tuple(index)].item()} at index {index} is outside 0 to {labels - 1}; "
+            "mask it, or make it -100"
+        )
+
+
+def live_positions(chain: Chain, tags: Tensor) -> Tensor:
+    live = tags != IGNORED_TAG
+    return live if chain.mask is None else live & chain.mask
+
+
+def _check_tensor(
+    name: str, tensor: Tensor, shape: tuple[int, ...], emissions: Tensor, device: torch.device
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)} to go with emissions of shape "
+            f"{tuple(emissions.shape)}, got {tuple(tensor.shape)}"
+        )
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but emissions are on {device}")
+
+
+def _promoted(chain: Chain) -> Chain:
+    scores = {
+        name: tensor
+        for name, tensor in zip(Chain._fields, chain.scores, strict=False)
+        if tensor is not None
+    }
+    for name, tensor in scores.items():
+        if tensor.dtype not in _FLOATS:
+            raise ValueError(f"{name} must be 16, 32 or 64-bit floating point, got {tensor.dtype}")
+    wide = any(tensor.dtype is torch.float64 for tensor in scores.values())
+    dtype = torch.float64 if wide else torch.float32
+    if chain.emissions.is_cuda and chain.emissions.dtype in _HALVES:
+        del scores["emissions"]
+    return chain._replace(**{name: tensor.to(dtype) for name, tensor in scores.items()})  # type: ignore[arg-type]

@@ -1,0 +1,108 @@
+"""The CRF layer."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from crf_torch.chain import inference
+from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, check_label_count
+
+
+class CRF(nn.Module):
+    """A linear-chain conditional random field, with the calls and checkpoints of pytorch-crf.
+
+    Emissions are ``[length, batch, num_tags]``, or ``[batch, length, num_tags]`` with
+    ``batch_first``. Tags and masks are shaped like emissions without the last dimension. A position
+    whose mask is 0, or whose tag is -100, is as if deleted.
+
+    Args:
+        num_tags: The number of tags, at most 8,192.
+        batch_first: Whether the batch is the first dimension.
+        validate: Raise on a tag out of range on a GPU too, at the cost of waiting for the device.
+            Without it, such a sequence's likelihood is NaN there.
+
+    Attributes:
+        start_transitions: ``[num_tags]``, the score of each tag at the first live position.
+        end_transitions: ``[num_tags]``, the same at the last.
+        transitions: ``[num_tags, num_tags]``, indexed ``[from, to]``.
+    """
+
+    def __init__(self, num_tags: int, batch_first: bool = False, *, validate: bool = False) -> None:
+        check_label_count(num_tags)
+        super().__init__()
+        self.num_tags = num_tags
+        self.batch_first = batch_first
+        self.validate = validate
+        self.start_transitions = nn.Parameter(torch.empty(num_tags))
+        self.end_transitions = nn.Parameter(torch.empty(num_tags))
+        self.transitions = nn.Parameter(torch.empty(num_tags, num_tags))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the parameters uniformly from -0.1 to 0.1."""
+        for parameter in (self.start_transitions, self.end_transitions, self.transitions):
+            nn.init.uniform_(parameter, -0.1, 0.1)
+
+    def extra_repr(self) -> str:
+        return f"num_tags={self.num_tags}"
+
+    def forward(
+        self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "sum"
+    ) -> Tensor:
+        """The log-likelihood of the tags.
+
+        ``reduction`` is ``"none"`` (one value a sequence), ``"sum"``, ``"mean"`` (over sequences)
+        or ``"token_mean"`` (over live positions).
+        """
+        chain = self._chain(emissions, mask)
+        return inference.log_likelihood(chain, tags, reduction, validate=self.validate)
+
+    def loss(
+        self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "mean"
+    ) -> Tensor:
+        """The negative log-likelihood of the tags, with the reductions of `forward`."""
+        chain = self._chain(emissions, mask)
+        return inference.log_likelihood(chain, tags, reduction, negate=True, validate=self.validate)
+
+    def log_partition(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+        """``[batch]``: the logarithm of the summed exponentiated scores of all paths."""
+        return inference.log_partition(self._chain(emissions, mask))
+
+    def marginals(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Each tag's probability at each position: shaped like emissions, and 0 where masked."""
+        return inference.marginals(self._chain(emissions, mask))
+
+    def viterbi(self, emissions: Tensor, mask: Tensor | None = None) -> Paths:
+        """The best paths: ``tags``, shaped like the mask with -100 where masked, and ``scores``.
+
+        A score less `log_partition` is the path's log-probability.
+        """
+        return inference.viterbi(self._chain(emissions, mask))
+
+    def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
+        """Each sequence's best path, as a list of the tags at its live positions."""
+        with torch.no_grad():
+            tags = inference.viterbi(self._chain(emissions, mask)).tags
+        rows = tags.cpu().numpy() if self.batch_first else tags.cpu().numpy().T
+        if mask is None:
+            return rows.tolist()
+        live = rows != IGNORED_TAG
+        flat, ends = rows[live].tolist(), live.sum(1).cumsum().tolist()
+        return [flat[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
+
+    def _chain(self, emissions: Tensor, mask: Tensor | None) -> Chain:
+        shape = getattr(emissions, "shape", ())
+        if len(shape) == 3 and shape[2] != self.num_tags:
+            raise ValueError(
+                f"the last dimension of emissions must be num_tags, {self.num_tags}, got {shape[2]}"
+            )
+        return Chain(
+            emissions,
+            self.transitions,
+            self.start_transitions,
+            self.end_transitions,
+            mask,
+            None,
+            not self.batch_first,
+        )

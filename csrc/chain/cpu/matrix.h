@@ -1,0 +1,208 @@
+// The register-tiled matrix product that every CPU recursion is made of, over either semiring.
+#pragma once
+
+#include <algorithm>
+
+#include "chain/problem.h"
+#include "core/buffer.h"
+#include "core/simd.h"
+
+namespace crf::chain::cpu {
+
+using simd::kLanes;
+using simd::Vector;
+
+// A tile is up to kGroup rows (sequences that advance together) by kPanel vectors of labels.
+inline constexpr int kGroup = 4;
+inline constexpr int kPanel = simd::kRegisters == 32 ? 4 : 3;
+
+struct SumProduct {
+  template <class V>
+  static CRF_INLINE V add(V a, V b) {
+    return a + b;
+  }
+  template <class V>
+  static CRF_INLINE V multiply(V a, V b) {
+    return a * b;
+  }
+};
+
+struct MaxPlus {
+  template <class V>
+  static CRF_INLINE V add(V a, V b) {
+    return simd::max(b, a);
+  }
+  template <class V>
+  static CRF_INLINE V multiply(V a, V b) {
+    return a + b;
+  }
+};
+
+// Element (row, k) is data[row * row_step + k * depth_step].
+template <class Scalar>
+struct LeftFactor {
+  const Scalar* data;
+  int64_t row_step, depth_step;
+};
+
+// Row k of panel p starts at data[p * panel_step + k * depth_step].
+template <class Scalar>
+struct RightFactor {
+  const Scalar* data;
+  int64_t panel_step, depth_step;
+};
+
+// A label row padded to whole vectors. Fixed > 0 lets the compiler unroll the loops over it.
+template <class Scalar, int Fixed = 0>
+struct Width {
+  int labels;
+
+  CRF_INLINE int vectors() const { return Fixed ? Fixed : ceil_div(labels, kLanes<Scalar>); }
+  CRF_INLINE int padded() const { return vectors() * kLanes<Scalar>; }
+  // Rows that are a multiple of 512 bytes apart would share a few cache sets.
+  CRF_INLINE int stride() const {
+    return padded() * sizeof(Scalar) % 512 ? padded() : padded() + 64 / int(sizeof(Scalar));
+  }
+
+  CRF_INLINE Vector<Scalar> max(const Scalar* row) const {
+    Vector<Scalar> top = simd::load(row);
+    for (int j = kLanes<Scalar>; j < padded(); j += kLanes<Scalar>) {
+      top = simd::max(simd::load(row + j), top);
+    }
+    return simd::max_across(top);
+  }
+
+  CRF_INLINE Scalar sum(const Scalar* row) const {
+    Vector<Scalar> total = simd::load(row);
+    for (int j = kLanes<Scalar>; j < padded(); j += kLanes<Scalar>) total += simd::load(row + j);
+    return simd::sum_across(total)[0];
+  }
+
+  // Scores from a row that has no padding.
+  CRF_INLINE Vector<Scalar> scores(const Scalar* row, int j) const {
+    return simd::load_first(row + j, labels - j, -kInfinity<Scalar>);
+  }
+
+  CRF_INLINE Vector<Scalar> max_score(const Scalar* row) const {
+    Vector<Scalar> top = scores(row, 0);
+    for (int j = kLanes<Scalar>; j < padded(); j += kLanes<Scalar>) {
+      top = simd::max(scores(row, j), top);
+    }
+    return simd::max_across(top);
+  }
+};
+
+template <class Scalar, class Body>
+CRF_INLINE void with_width(int labels, const Body& body) {
+  if (labels <= kLanes<Scalar>) return body(Width<Scalar, 1>{labels});
+  if (labels <= 2 * kLanes<Scalar>) return body(Width<Scalar, 2>{labels});
+  body(Width<Scalar>{labels});
+}
+
+// Calls body(std::integral_constant<int, count>) for 1 <= count <= Most.
+template <int Most, class Body>
+CRF_INLINE void with_count(int count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+template <class Ring, int Rows, int Vectors, class Scalar, class Finish>
+CRF_INLINE void multiply_tile(LeftFactor<Scalar> left, RightFactor<Scalar> right, int depth,
+                              int panel, const Finish& finish) {
+  // A small tile keeps two sets of sums, so that it does not wait on the latency of one.
+  constexpr int kSets = Rows * Vectors <= 4 ? 2 : 1;
+  Vector<Scalar> sums[kSets][Rows][Vectors];
+  const Scalar* a = left.data;
+  const Scalar* b = right.data + panel * right.panel_step;
+  const auto step = [&](auto& set, bool first) CRF_INLINE_LAMBDA {
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const Vector<Scalar> factor = simd::broadcast(a[row * left.row_step]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) {
+        const auto term = Ring::multiply(factor, simd::load(b + v * kLanes<Scalar>));
+        set[row][v] = first ? term : Ring::add(set[row][v], term);
+      }
+    }
+    a += left.depth_step;
+    b += right.depth_step;
+  };
+  step(sums[0], true);
+  if (kSets == 2 && depth > 1) {
+    step(sums[kSets - 1], true);
+    for (int k = 3; k < depth; k += 2) step(sums[0], false), step(sums[kSets - 1], false);
+    if (depth % 2) step(sums[0], false);
+#pragma GCC unroll 4
+    for (int n = 0; n < Rows * Vectors; ++n) {
+      auto& sum = sums[0][n / Vectors][n % Vectors];
+      sum = Ring::add(sum, sums[kSets - 1][n / Vectors][n % Vectors]);
+    }
+  } else if (kSets == 1) {
+    for (int k = 1; k < depth; ++k) step(sums[0], false);
+  }
+#pragma GCC unroll 16
+  for (int n = 0; n < Rows * Vectors; ++n) {
+    finish(n / Vectors, (panel * kPanel + n % Vectors) * kLanes<Scalar>,
+           sums[0][n / Vectors][n % Vectors]);
+  }
+}
+
+// Calls finish(row, column, vector) on each vector of left[Rows, depth] * right[depth, width].
+template <class Ring, int Rows, class Scalar, int Fixed, class Finish>
+CRF_INLINE void multiply(LeftFactor<Scalar> left, RightFactor<Scalar> right, int depth,
+                         Width<Scalar, Fixed> width, const Finish& finish) {
+  if constexpr (Fixed > 0) {
+    multiply_tile<Ring, Rows, Fixed>(left, right, depth, 0, finish);
+  } else {
+    for (int panel = 0; panel * kPanel < width.vectors(); ++panel) {
+      with_count<kPanel>(width.vectors() - panel * kPanel, [&](auto vectors) CRF_INLINE_LAMBDA {
+        multiply_tile<Ring, Rows, vectors>(left, right, depth, panel, finish);
+      });
+    }
+  }
+}
+
+// A [labels, labels] matrix stored panel by panel, so that a tile reads it in one stream.
+template <class Scalar>
+class PanelMatrix {
+ public:
+  void resize(int labels) {
+    const Width<Scalar> width{labels};
+    labels_ = labels;
+    row_step_ = std::min(width.padded(), kColumns);
+    data_.reserve(int64_t(ceil_div(labels, kColumns)) * labels * row_step_);
+  }
+
+  // Elements are contiguous up to the end of a vector.
+  CRF_INLINE Scalar* at(int row, int column) const {
+    const unsigned panel = unsigned(column) / kColumns, rest = unsigned(column) % kColumns;
+    return data_.data() + (int64_t(panel) * labels_ + row) * row_step_ + rest;
+  }
+
+  RightFactor<Scalar> factor() const { return {data_.data(), labels_ * row_step_, row_step_}; }
+
+  void assign_transpose(const PanelMatrix& source, Scalar padding) {
+    constexpr int kStep = kLanes<Scalar>;
+    resize(source.labels_);
+    for (int i = 0; i < labels_; i += kStep) {
+      for (int j = 0; j < labels_; j += kStep) {
+        Vector<Scalar> block[kStep];
+        for (int n = 0; n < kStep; ++n) {
+          block[n] = i + n < labels_ ? simd::load(source.at(i + n, j)) : simd::broadcast(padding);
+        }
+        simd::transpose(block);
+        for (int n = 0; n < kStep && j + n < labels_; ++n) simd::store(at(j + n, i), block[n]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kColumns = kPanel * kLanes<Scalar>;
+  Buffer<Scalar> data_;
+  int labels_ = 0;
+  int64_t row_step_ = 0;
+};
+
+}  // namespace crf::chain::cpu

@@ -1,0 +1,131 @@
+// Finds each sequence's live tokens, and deals the sequences to threads in groups of like length.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "chain/cpu/matrix.h"
+
+namespace crf::chain::cpu {
+
+struct Sequence {
+  int64_t index = 0;
+  const int64_t* tokens = nullptr;  // the live ones
+  int64_t length = 0;
+};
+
+// Up to kGroup sequences, none empty, longest first.
+using Group = std::span<const Sequence>;
+
+template <class Scalar>
+CRF_INLINE const Scalar* emission_row(const Problem<Scalar>& problem, int64_t token) {
+  return static_cast<const Scalar*>(problem.emissions) + token * problem.row_stride;
+}
+
+template <class Scalar>
+CRF_INLINE const Scalar* matrix_into(const Problem<Scalar>& problem, const Sequence& sequence,
+                                     int64_t t) {
+  return problem.transitions + problem.matrix_offset(sequence.index, sequence.tokens[t]);
+}
+
+template <class Scalar>
+double path_score(const Problem<Scalar>& problem, const Sequence& sequence, const int64_t* tags) {
+  int64_t tag = tags[sequence.tokens[0]];
+  double states = emission_row(problem, sequence.tokens[0])[tag];
+  double edges = problem.start ? problem.start[tag] : 0;
+  for (int64_t t = 1; t < sequence.length; ++t) {
+    const int64_t previous = std::exchange(tag, tags[sequence.tokens[t]]);
+    states += emission_row(problem, sequence.tokens[t])[tag];
+    edges += matrix_into(problem, sequence, t)[previous * problem.labels + tag];
+  }
+  return states + edges + (problem.end ? problem.end[tag] : 0);
+}
+
+// Runs work(0), ..., work(count - 1) on the calling thread.
+struct Serially {
+  template <class Work>
+  void operator()(int count, const Work& work) const {
+    for (int worker = 0; worker < count; ++worker) work(worker);
+  }
+};
+
+// The plan depends on the lengths and the thread count alone, so sums are repeatable.
+class Schedule {
+ public:
+  template <class Scalar>
+  void plan(const Problem<Scalar>& problem, int threads) {
+    const Layout layout = problem.layout;
+    int64_t* next = tokens_.reserve(layout.tokens);
+    sequences_.clear();
+    for (int64_t b = 0; b < layout.sequences; ++b) {
+      int64_t* const first = next;
+      const int64_t length = layout.length(b), step = layout.time_major ? layout.sequences : 1;
+      for (int64_t t = 0, token = layout.token(b, 0); t < length; ++t, token += step) {
+        *next = token;
+        next += problem.is_live(token);
+      }
+      if (next != first) sequences_.push_back({b, first, next - first});
+    }
+    std::sort(sequences_.begin(), sequences_.end(), [](const Sequence& a, const Sequence& b) {
+      return a.length != b.length ? a.length > b.length : a.index < b.index;
+    });
+    live_tokens_ = next - tokens_.data();
+
+    // A thread must get about 10 microseconds of work to repay waking it.
+    const int64_t cost =
+        live_tokens_ * (Width<Scalar>{problem.labels}.vectors() * int64_t(problem.labels + 8) + 16);
+    const int64_t count = sequences_.size();
+    workers_ = int(std::clamp<int64_t>(std::min(cost / 12000, count), 1, threads));
+    group_size_ = problem.per_position ? 1 : std::clamp<int64_t>(count / workers_, 1, kGroup);
+  }
+
+  int workers() const { return workers_; }
+  int64_t live_tokens() const { return live_tokens_; }
+  int64_t longest() const { return sequences_.empty() ? 0 : sequences_[0].length; }
+
+  // Groups are dealt back and forth, which evens out their falling lengths.
+  template <class Visit>
+  void for_each_group(int worker, const Visit& visit) const {
+    const int64_t count = sequences_.size();
+    for (int64_t round = 0; round * workers_ * group_size_ < count; ++round) {
+      const int seat = round % 2 ? workers_ - 1 - worker : worker;
+      const int64_t first = (round * workers_ + seat) * group_size_;
+      if (first < count) visit(Group(&sequences_[first], std::min(group_size_, count - first)));
+    }
+  }
+
+ private:
+  Buffer<int64_t> tokens_;
+  std::vector<Sequence> sequences_;
+  int64_t live_tokens_ = 0, group_size_ = 1;
+  int workers_ = 1;
+};
+
+// A padded row of labels for each position of each sequence of a group.
+template <class Scalar>
+struct Trellis {
+  Scalar* data;
+  int64_t sequence_step, stride;
+
+  Trellis(Buffer<Scalar>& memory, Group group, int stride) : stride(stride) {
+    sequence_step = (group[0].length | 1) * stride;  // odd, to spread over the cache sets
+    data = memory.reserve(sequence_step * group.size());
+  }
+
+  CRF_INLINE Scalar* at(int row, int64_t t) const {
+    return data + row * sequence_step + t * stride;
+  }
+  CRF_INLINE LeftFactor<Scalar> rows_at(int64_t t) const { return {at(0, t), sequence_step, 1}; }
+};
+
+// Exactly `rows` sequences of a group are still running over positions [begin, end).
+struct Stretch {
+  int64_t begin, end;
+
+  Stretch(Group group, int rows)
+      : begin(rows < int(group.size()) ? group[rows].length : 1), end(group[rows - 1].length) {}
+};
+
+}  // namespace crf::chain::cpu

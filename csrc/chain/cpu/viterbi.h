@@ -1,0 +1,209 @@
+// The best path: delta_t[j] = max_i (delta_{t-1}[i] + transitions[i, j]) + emissions_t[j].
+//
+// No back-pointers are kept. Walking back recomputes the one that each step needs, which costs
+// O(labels) and leaves the forward pass a plain max-plus product. Ties go to the lowest label.
+#pragma once
+
+#include "chain/cpu/schedule.h"
+
+namespace crf::chain::cpu {
+
+// Shared transitions, laid out for both directions.
+template <class Scalar>
+struct ViterbiMatrices {
+  PanelMatrix<Scalar> matrix, transposed;
+  bool invalid = false;
+
+  // Whether any score is NaN or +inf.
+  static bool any_invalid(const Scalar* scores, int64_t count) {
+    int invalid = 0;
+    for (int64_t n = 0; n < count; ++n) invalid |= !(scores[n] < kInfinity<Scalar>);
+    return invalid;
+  }
+
+  void prepare(const Problem<Scalar>& problem) {
+    const Width<Scalar> width{problem.labels};
+    matrix.resize(width.labels);
+    for (int64_t i = 0; i < width.labels; ++i) {
+      for (int j = 0; j < width.padded(); j += kLanes<Scalar>) {
+        simd::store(matrix.at(i, j), width.scores(problem.transitions + i * width.labels, j));
+      }
+    }
+    transposed.assign_transpose(matrix, -kInfinity<Scalar>);
+    invalid = any_invalid(problem.transitions, int64_t(width.labels) * width.labels);
+  }
+};
+
+template <class Scalar, int Fixed>
+class GroupViterbi {
+  using V = Vector<Scalar>;
+  static constexpr int kStep = kLanes<Scalar>;
+
+ public:
+  GroupViterbi(const Problem<Scalar>& problem, const ViterbiMatrices<Scalar>& matrices, Group group,
+               Width<Scalar, Fixed> width, Buffer<Scalar>& memory)
+      : problem_(problem),
+        matrices_(matrices),
+        group_(group),
+        width_(width),
+        delta_(memory, group, width.stride()) {}
+
+  void run(int64_t* tags, Scalar* scores) {
+    const int size = group_.size();
+    for (int row = 0; row < size; ++row) load_emissions(row);
+    if (problem_.per_position) {
+      forward_by_edges();
+    } else {
+      for (int rows = size; rows > 0; --rows) {
+        with_count<kGroup>(rows, [&](auto count) { forward_steps<count>(Stretch(group_, rows)); });
+      }
+    }
+    walk_back(tags);
+    for (int row = 0; row < size; ++row) {
+      const bool invalid = invalid_[row] || (matrices_.invalid && group_[row].length > 1);
+      scores[group_[row].index] = invalid ? NAN : path_score(problem_, group_[row], tags);
+    }
+  }
+
+ private:
+  static CRF_INLINE V finite_or_zero(V top) { return top == -kInfinity<Scalar> ? V{} : top; }
+
+  // delta_t = emissions_t less their maximum, so that a common offset costs no precision.
+  void load_emissions(int row) {
+    const Sequence sequence = group_[row];
+    const auto width = width_;
+    V worst = simd::broadcast(-kInfinity<Scalar>);  // a sum that stays -inf, or turns NaN for good
+    for (int64_t t = 0; t < sequence.length; ++t) {
+      const Scalar* scores = emission_row(problem_, sequence.tokens[t]);
+      const V top = finite_or_zero(width.max_score(scores));
+      for (int j = 0; j < width.padded(); j += kStep) {
+        worst += width.scores(scores, j);
+        simd::store(delta_.at(row, t) + j, width.scores(scores, j) - top);
+      }
+    }
+    const auto add_boundary = [&](const Scalar* scores, Scalar* delta) {
+      for (int j = 0; scores && j < width.padded(); j += kStep) {
+        worst += width.scores(scores, j);
+        simd::store(delta + j, simd::load(delta + j) + width.scores(scores, j));
+      }
+    };
+    add_boundary(problem_.start, delta_.at(row, 0));
+    add_boundary(problem_.end, delta_.at(row, sequence.length - 1));
+    invalid_[row] = std::isnan(simd::sum_across(worst)[0]);
+  }
+
+  // Keeps delta near zero, where Scalar is finest.
+  CRF_INLINE void recentre(int row, int64_t t) const {
+    if (t % 8 != 7) return;
+    Scalar* delta = delta_.at(row, t);
+    const V top = finite_or_zero(width_.max(delta));
+    for (int j = 0; j < width_.padded(); j += kStep) {
+      simd::store(delta + j, simd::load(delta + j) - top);
+    }
+  }
+
+  CRF_INLINE void advance(int row, int64_t t, int j, V best) const {
+    simd::store(delta_.at(row, t) + j, simd::load(delta_.at(row, t) + j) + best);
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void forward_steps(Stretch stretch) const {
+    const RightFactor<Scalar> matrix = matrices_.matrix.factor();
+    for (int64_t t = stretch.begin; t < stretch.end; ++t) {
+      multiply<MaxPlus, Rows>(delta_.rows_at(t - 1), matrix, width_.labels, width_,
+                              [&](int row, int j, V best)
+                                  CRF_INLINE_LAMBDA { advance(row, t, j, best); });
+      for (int row = 0; row < Rows; ++row) recentre(row, t);
+    }
+  }
+
+  void forward_by_edges() {
+    const int labels = width_.labels;
+    for (int64_t t = 1; t < group_[0].length; ++t) {
+      const Scalar *matrix = matrix_into(problem_, group_[0], t), *before = delta_.at(0, t - 1);
+      invalid_[0] |= matrices_.any_invalid(matrix, labels * labels);
+      for (int j = 0; j < width_.padded(); j += kStep) {
+        V best = before[0] + width_.scores(matrix, j);
+        for (int i = 1; i < labels; ++i) {
+          best = simd::max(before[i] + width_.scores(matrix + i * labels, j), best);
+        }
+        advance(0, t, j, best);
+      }
+      recentre(0, t);
+    }
+  }
+
+  // The lowest label at which scores(j), a vector of them, peaks. In range even among NaNs.
+  template <class Scores>
+  CRF_INLINE int best_label(const Scores& scores) const {
+    V top = scores(0);
+    for (int j = kStep; j < width_.padded(); j += kStep) top = simd::max(scores(j), top);
+    top = simd::max_across(top);
+    for (int first = 0; first < width_.padded(); first += 64) {
+      uint64_t peaks = 0;
+      for (int j = first; j < std::min(first + 64, width_.padded()); j += kStep) {
+        peaks |= uint64_t(simd::equal_lanes(scores(j), top)) << (j - first);
+      }
+      if (peaks) return std::min(first + std::countr_zero(peaks), width_.labels - 1);
+    }
+    return 0;
+  }
+
+  CRF_INLINE int best_predecessor(int row, int64_t t, int next) const {
+    const Scalar* delta = delta_.at(row, t);
+    if (!problem_.per_position) {
+      return best_label([&](int i) CRF_INLINE_LAMBDA {
+        return simd::load(delta + i) + simd::load(matrices_.transposed.at(next, i));
+      });
+    }
+    const Scalar* column = matrix_into(problem_, group_[row], t + 1) + next;
+    const auto score = [&](int i) { return delta[i] + column[i * width_.labels]; };
+    int best = 0;
+    for (int i = 1; i < width_.labels; ++i) best = score(i) > score(best) ? i : best;
+    return best;
+  }
+
+  // The sequences take turns, so that their chains of dependent loads overlap.
+  __attribute__((noinline)) void walk_back(int64_t* tags) const {
+    int label[kGroup] = {};
+    for (int64_t t = group_[0].length - 1; t >= 0; --t) {
+      for (int row = 0; row < int(group_.size()) && t < group_[row].length; ++row) {
+        label[row] = t + 1 < group_[row].length
+                         ? best_predecessor(row, t, label[row])
+                         : best_label([&](int j) { return simd::load(delta_.at(row, t) + j); });
+        tags[group_[row].tokens[t]] = label[row];
+      }
+    }
+  }
+
+  const Problem<Scalar> problem_;
+  const ViterbiMatrices<Scalar>& matrices_;
+  const Group group_;
+  const Width<Scalar, Fixed> width_;
+  const Trellis<Scalar> delta_;
+  bool invalid_[kGroup] = {};
+};
+
+// tags: [tokens], kIgnoredTag where masked. scores: [sequences]. for_each: as in ForwardBackward.
+template <class Scalar, class ForEach = Serially>
+void viterbi(const Problem<Scalar>& problem, int64_t* tags, Scalar* scores, int threads = 1,
+             const ForEach& for_each = {}) {
+  Schedule schedule;
+  schedule.plan(problem, threads);
+  ViterbiMatrices<Scalar> matrices;
+  if (!problem.per_position && schedule.longest() > 1) matrices.prepare(problem);
+  std::fill_n(scores, problem.layout.sequences, Scalar(0));
+  if (schedule.live_tokens() < problem.layout.tokens) {
+    std::fill_n(tags, problem.layout.tokens, kIgnoredTag);
+  }
+  for_each(schedule.workers(), [&](int worker) {
+    Buffer<Scalar> memory;
+    schedule.for_each_group(worker, [&](Group group) {
+      with_width<Scalar>(problem.labels, [&](auto width) {
+        GroupViterbi(problem, matrices, group, width, memory).run(tags, scores);
+      });
+    });
+  });
+}
+
+}  // namespace crf::chain::cpu

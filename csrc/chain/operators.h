@@ -1,0 +1,133 @@
+// The chain operators' schemas, argument checks and outputs, the same on every device.
+#pragma once
+
+#include <tuple>
+
+#include "chain/problem.h"
+#include "core/binding.h"
+
+namespace crf::chain {
+
+#define CRF_CHAIN_SCHEMA                                                             \
+  "Tensor emissions, Tensor transitions, Tensor? start, Tensor? end, Tensor? mask, " \
+  "Tensor? offsets, bool time_major"
+
+// forward_backward returns factor * values, summed if `reduce`, and the gradients that `wanted`
+// asks for, of sum(factor * weights * values). See Gradients in problem.h.
+template <class Library>
+void define_operators(Library& library) {
+  library.def("forward_backward(" CRF_CHAIN_SCHEMA
+              ", Tensor? tags, Tensor? weights, float factor, bool reduce, int wanted)"
+              " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)");
+  library.def("viterbi(" CRF_CHAIN_SCHEMA ") -> (Tensor, Tensor)");
+}
+
+enum Wanted : int64_t { kValuesOnly = 0, kEmissionGradient = 1, kAllGradients = 2 };
+
+// Checked, contiguous inputs. Emissions are [B, T, K], [T, B, K] or, with offsets, [N, K].
+// Scores are computed in the dtype of the transitions.
+class Inputs {
+ public:
+  Tensor emissions, transitions;
+  OptionalTensor start, end, mask, offsets, tags;
+  ScalarType dtype;
+  Shape token_shape;
+  Layout layout;
+  int64_t labels;
+
+  Inputs(const Tensor& emissions_in, const Tensor& transitions_in, const OptionalTensor& start_in,
+         const OptionalTensor& end_in, const OptionalTensor& mask_in,
+         const OptionalTensor& offsets_in, bool time_major, const OptionalTensor& tags_in)
+      : emissions(crf::contiguous(emissions_in)),
+        transitions(transitions_in),
+        dtype(transitions_in.scalar_type()),
+        token_shape(shape_of(emissions_in)) {
+    const size_t dimensions = offsets_in ? 2 : 3;
+    require(token_shape.size() == dimensions, "emissions must have ", dimensions,
+            " dimensions, got shape ", token_shape);
+    labels = token_shape.back();
+    token_shape.pop_back();
+    require(labels >= 1 && labels <= kMaxLabels, "the number of labels must be from 1 to ",
+            kMaxLabels, ", got ", labels);
+    if (offsets_in) {
+      const int64_t count = offsets_in->numel();
+      require(count >= 1, "offsets must not be empty");
+      require(!time_major, "a packed batch cannot be time-major");
+      offsets = checked(offsets_in, "offsets", ScalarType::Long, {count}, emissions);
+      layout = Layout::packed(count - 1, token_shape[0], pointer<int64_t>(offsets));
+    } else {
+      layout = Layout::padded(token_shape[time_major], token_shape[!time_major], time_major);
+    }
+
+    Shape matrices{labels, labels};
+    if (transitions.dim() == 4) {
+      require(!offsets && !time_major, "per-position transitions need a padded, batch-first batch");
+      matrices = {layout.sequences, std::max<int64_t>(layout.padded_length - 1, 0), labels, labels};
+    }
+    transitions = checked(transitions, "transitions", dtype, matrices, emissions);
+    start = checked(start_in, "start", dtype, {labels}, emissions);
+    end = checked(end_in, "end", dtype, {labels}, emissions);
+    mask = checked(mask_in, "mask", ScalarType::Bool, token_shape, emissions);
+    tags = checked(tags_in, "tags", ScalarType::Long, token_shape, emissions);
+  }
+
+  template <class Scalar>
+  Problem<Scalar> problem(bool reads_halves) const {
+    const ScalarType stored = emissions.scalar_type();
+    const bool half = stored == ScalarType::Half || stored == ScalarType::BFloat16;
+    require(stored == dtype || (half && reads_halves), "emissions must have dtype ", dtype,
+            ", got ", stored);
+    return {.layout = layout,
+            .labels = int(labels),
+            .emissions = emissions.data_ptr(),
+            .row_stride = labels,
+            .storage = !half                        ? Storage::scalar
+                       : stored == ScalarType::Half ? Storage::float16
+                                                    : Storage::bfloat16,
+            .transitions = pointer<Scalar>(transitions),
+            .per_position = transitions.dim() == 4,
+            .start = pointer<Scalar>(start),
+            .end = pointer<Scalar>(end),
+            .mask = pointer<uint8_t>(mask),
+            .tags = pointer<int64_t>(tags)};
+  }
+
+  Tensor allocate(const Shape& shape) const { return empty(shape, dtype, emissions); }
+};
+
+using ValuesAndGradients =
+    std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>;
+
+// The outputs of forward_backward, not yet filled.
+class Outputs {
+ public:
+  Tensor values;
+
+  Outputs(const Inputs& inputs, const OptionalTensor& weights, double factor, bool reduce,
+          int64_t wanted)
+      : values(inputs.allocate(reduce ? Shape{} : Shape{inputs.layout.sequences})),
+        weights_(checked(weights, "weights", inputs.dtype, {inputs.layout.sequences}, values)),
+        factor_(factor) {
+    require(wanted >= kValuesOnly && wanted <= kAllGradients, "wanted must be 0, 1 or 2, got ",
+            wanted);
+    if (wanted >= kEmissionGradient) emissions_ = inputs.allocate(shape_of(inputs.emissions));
+    if (wanted < kAllGradients) return;
+    transitions_ = inputs.allocate(shape_of(inputs.transitions));
+    if (inputs.start) start_ = inputs.allocate({inputs.labels});
+    if (inputs.end) end_ = inputs.allocate({inputs.labels});
+  }
+
+  template <class Scalar>
+  Gradients<Scalar> gradients() const {
+    return {pointer<Scalar>(emissions_), pointer<Scalar>(transitions_), pointer<Scalar>(start_),
+            pointer<Scalar>(end_),       pointer<Scalar>(weights_),     Scalar(factor_)};
+  }
+
+  ValuesAndGradients tuple() const { return {values, emissions_, transitions_, start_, end_}; }
+
+ private:
+  OptionalTensor weights_, emissions_, transitions_, start_, end_;
+  double factor_;
+};
+
+}  // namespace crf::chain
