@@ -81,12 +81,13 @@ def cold_call(name: str, task: str, size: Size) -> measure.Call:
     return prepare(make_batch(size, measure.CPU))[task]
 
 
-def peak_bytes(name: str, task: str, size: Size, device: torch.device) -> int | None:
-    if not CONTENDERS[name].eager:
-        return None
+def first_call(call: measure.Call, device: torch.device) -> tuple[Any, int | None]:
+    """Its result and, on a GPU, its peak memory: a slow peer need not run again for that."""
     if device.type == "cpu":
-        return measure.peak_host_bytes(partial(cold_call, name, task, size))
-    return measure.peak_cuda_bytes(CONTENDERS[name].prepare(make_batch(size, device))[task], device)
+        return call(), None
+    results = []
+    peak = measure.peak_cuda_bytes(lambda: results.append(call()), device)
+    return results[0], peak
 
 
 def compare(
@@ -98,12 +99,17 @@ def compare(
     rows: dict[str, list[list[str]]] = {}
     for task in tasks:
         calls = {name: prepared[name][task] for name in names}
-        ours = calls[OURS]()
-        for name in names[1:]:
-            if not agree(task, batch, ours, calls[name]()):
+        results, peaks = {}, {}
+        for name in names:
+            results[name], peak = first_call(calls[name], device)
+            if not agree(task, batch, results[OURS], results[name]):
                 raise click.ClickException(f"{task} at {label}: {name} disagrees with {OURS}")
+            if memory and CONTENDERS[name].eager:
+                on_host = partial(cold_call, name, task, size)
+                peaks[name] = measure.peak_host_bytes(on_host) if peak is None else peak
 
-        seconds = measure.median_seconds(calls, device, budget=0.5 if device.type == "cuda" else 3)
+        budget = 0.5 if device.type == "cuda" else 3
+        seconds = measure.median_seconds(calls, device, budget=budget, warm_up=False)
         flops = FLOPS_PER_EDGE[task] * batch.emissions.numel() * size[2]
         rows[task] = [
             [
@@ -111,7 +117,7 @@ def compare(
                 name,
                 measure.format_seconds(seconds[name]),
                 measure.format_ratio(seconds[name] / seconds[OURS]),
-                measure.format_bytes(peak_bytes(name, task, size, device) if memory else None),
+                measure.format_bytes(peaks.get(name)),
                 f"{flops / seconds[name] / rate:.2%}",
             ]
             for name in names
@@ -122,7 +128,10 @@ def compare(
 def parse_size(text: str) -> Size:
     if not re.fullmatch(r"[1-9]\d*x[1-9]\d*x[1-9]\d*", text):
         raise click.BadParameter(f"{text!r} is not BATCHxLENGTHxLABELS", param_hint="--size")
-    return tuple(map(int, text.split("x")))
+    size = tuple(map(int, text.split("x")))
+    if size[1] < 2:
+        raise click.BadParameter(f"{text} has no transition to time", param_hint="--size")
+    return size
 
 
 def choose_contenders(peers: tuple[str, ...], device: str) -> list[str]:
@@ -174,7 +183,14 @@ def main(
     finally:  # A failure at one size keeps the figures of those before it.
         for task, rows in tables.items():
             click.echo(f"\n{TITLES[task]}\n")
-            header = ["B x T x K", "", "time", f"time / {OURS}", "peak extra", "of matmul rate"]
+            header = [
+                "B x T x K",
+                "contender",
+                "time",
+                f"time / {OURS}",
+                "peak extra",
+                "of matmul rate",
+            ]
             measure.print_table(header, rows)
 
 

@@ -35,7 +35,7 @@ def layer_tasks(kind: Callable[..., Any], batch: Batch) -> Tasks:
     emissions = batch.emissions.detach().requires_grad_()
     leaves = [emissions, layer.transitions, layer.start_transitions, layer.end_transitions]
 
-    def loss() -> list[Tensor]:
+    def loss() -> list[Tensor | None]:
         for leaf in leaves:
             leaf.grad = None
         value = -layer(emissions, batch.tags, batch.mask)

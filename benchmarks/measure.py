@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -33,15 +34,26 @@ def seconds_per_call(call: Call, device: torch.device = CPU, *, repeats: int = 1
 
 
 def median_seconds(
-    calls: Mapping[str, Call], device: torch.device = CPU, *, rounds: int = 9, budget: float = 3.0
+    calls: Mapping[str, Call],
+    device: torch.device = CPU,
+    *,
+    rounds: int = 9,
+    budget: float = 3.0,
+    warm_up: bool = True,
 ) -> dict[str, float]:
-    """Median time of each call, after a warm-up.
+    """Median time of each call. Leave out the warm-up only if each has already run.
 
     The calls take turns, so a change in the machine's load falls on all of them. A call leaves
     the rounds once it has used `budget` seconds.
     """
-    repeats = {name: _warm_up(call, device) for name, call in calls.items()}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[str, list[float]] = {}
+    repeats: dict[str, int] = {}
+    for name, call in calls.items():
+        if warm_up:
+            call()
+        seconds = seconds_per_call(call, device)
+        repeats[name] = max(1, round(SAMPLE_SECONDS / seconds))
+        samples[name] = [seconds] if seconds >= budget else []
     for _ in range(rounds):
         for name, call in calls.items():
             if sum(samples[name]) * repeats[name] >= budget:
@@ -52,25 +64,20 @@ def median_seconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _warm_up(call: Call, device: torch.device) -> int:
-    """Runs `call` until it is warm, and returns how many calls make a sample."""
-    seconds = seconds_per_call(call, device)
-    if seconds < 100 * SAMPLE_SECONDS:
-        seconds = seconds_per_call(call, device)
-    return max(1, round(SAMPLE_SECONDS / seconds))
-
-
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def matmul_rate(device: torch.device = CPU) -> float:
-    """Flops a second of a large float32 matrix product, at the current thread count."""
+    """The best flops a second seen in a large float32 matrix product, at this thread count."""
     size = 8192 if device.type == "cuda" else 1024
     left, right, product = torch.randn(3, size, size, device=device)
-    times = [seconds_per_call(lambda: torch.mm(left, right, out=product), device) for _ in range(8)]
-    return 2 * size**3 / min(times)
+    calls: list[Call] = [lambda: torch.mm(left, right, out=product)]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        # On some processors the default BLAS leaves the widest vectors unused.
+        calls.append(partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
+    return 2 * size**3 / min(seconds_per_call(call, device) for call in calls for _ in range(20))
 
 
 def peak_cuda_bytes(call: Call, device: torch.device) -> int:

@@ -12,6 +12,8 @@ from .problems import INF
 LAYOUTS = ("batch_first", "time_major", "packed", "strided")
 CUDA_BACKENDS = ("cuda", "emulated")
 
+kernels_only = pytest.mark.not_on("torch")
+cpu_kernels_only = pytest.mark.not_on("torch", *CUDA_BACKENDS)
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 both_transitions = pytest.mark.parametrize("per_position", [False, True], ids=["shared", "each"])
 
@@ -186,7 +188,8 @@ def check_viterbi(problem, inputs):
         assert tags[best > -INF].tolist() == problem.best_tags[best > -INF].tolist()
 
     sizes = [sum(abs(term) for term in row.terms(tags[b])) for b, row in enumerate(problem.rows)]
-    assert_close(scores, found, 4 * eps * torch.tensor(sizes, dtype=torch.float64), "Viterbi score")
+    relative = 4 * eps + live.shape[1] * torch.finfo(torch.float64).eps  # A sum kept in double.
+    assert_close(scores, found, relative * found.new_tensor(sizes), "Viterbi score")
     weights = uneven_weights(problem)
     actual, expected = inputs.gradients(scores, weights), problem.path_gradients(tags, weights)
     for name in expected:

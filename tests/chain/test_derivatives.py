@@ -9,6 +9,9 @@ from torch.autograd import forward_ad
 
 from crf_torch import functional as F
 
+# Forward mode in stock PyTorch loads its own scripted helpers.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+
 MASK = [[True, False, True, True], [False, True, True, False]]
 TAGS = [[1, -1, 0, 1], [7, 0, 1, 7]]
 SHAPES = [(2, 4, 2), (2, 2), (2,), (2,)]

@@ -60,7 +60,7 @@ def test_bad_shapes(device, name, shape):
 @pytest.mark.parametrize("shape", [(4, 3), (2, 4, 3, 3), ()], ids=str)
 def test_emissions_of_the_wrong_rank(device, shape):
     for function in FUNCTIONS:
-        with refused("emissions", str(len(shape))):
+        with refused("emissions", str(shape)):
             function(**arguments(device, emissions=torch.zeros(shape)))
 
 
@@ -143,9 +143,8 @@ def test_a_validating_layer_names_a_bad_tag_on_every_device(device, tag):
             method(emissions, problem.edited("tags", (0, 2), tag).tags.to(device), mask)
 
 
-def test_a_bad_tag_in_a_threaded_batch(device, backend, threads):
-    if backend in CUDA_BACKENDS:
-        pytest.skip("the CUDA kernels use no CPU threads")
+@contract.cpu_kernels_only
+def test_a_bad_tag_in_a_threaded_batch(device, threads):
     inputs = Inputs(random_problem(37, 90, 9, mask="none").edited("tags", (36, 89), 77), device)
     with refused("tag", "77"):
         inference.log_likelihood(inputs.chain, inputs.tags, "sum")

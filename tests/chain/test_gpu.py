@@ -128,9 +128,20 @@ def test_nothing_synchronises(device, shape):
         layer.loss(emissions.bfloat16(), tags.masked_fill(~mask, -100)).backward()
         layer.log_partition(emissions, mask).sum().backward()
         layer.marginals(emissions, mask)
-        layer.viterbi(emissions, mask).scores.sum().backward()
         results = step.run()
     assert_solves(results, problem)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+def test_the_gradient_of_a_viterbi_score_does_not_synchronise(device):
+    problem = random_problem(6, 20, 9)
+    step = Step(problem, device)
+    step.run()
+    with synchronisation_forbidden():
+        scores = step.layer.viterbi(step.emissions, step.mask).scores
+        gradient, _ = torch.autograd.grad(scores.sum(), [step.emissions, step.layer.transitions])
+    expected = problem.path_gradients(problem.best_tags, torch.ones(6))["emissions"]
+    contract.assert_close(gradient, expected, 0, "gradient of emissions")
 
 
 @pytest.mark.parametrize(

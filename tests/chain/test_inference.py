@@ -37,15 +37,21 @@ def test_label_counts_with_per_position_transitions(device, labels):
 
 
 @pytest.fixture(scope="module")
-def widest_problem():
-    return random_problem.__wrapped__(1, 2, 4096, mask="none")
+def widest():
+    """A problem too large to cache for good, and the gradients of its likelihood."""
+    problem = random_problem.__wrapped__(1, 2, 4096, mask="none")
+    return problem, {n: g.float() for n, g in problem.likelihood_gradients(torch.ones(1)).items()}
 
 
-def test_4096_labels(device, widest_problem):
-    inputs = Inputs(widest_problem, device)
-    contract.check_likelihood(widest_problem, inputs)
+def test_4096_labels(device, widest):
+    problem, gradients = widest
+    inputs = Inputs(problem, device)
+    value = inference.log_likelihood(inputs.chain, inputs.tags, "sum")
+    contract.assert_close(value, problem.log_likelihood[0], 2e-5, "likelihood")
+    for name, actual in inputs.gradients(value, torch.tensor(1.0)).items():
+        assert torch.allclose(actual.cpu(), gradients[name], rtol=2e-5, atol=0), name
     tags, _ = inference.viterbi(inputs.chain)
-    assert tags.tolist() == widest_problem.best_tags.tolist()
+    assert tags.tolist() == problem.best_tags.tolist()
 
 
 @pytest.mark.parametrize("batch", range(1, 12))
@@ -59,11 +65,19 @@ def test_lengths(device, length):
     check(random_problem(4, length, 4), device)
 
 
-@pytest.mark.parametrize(("batch", "length", "labels"), [(37, 90, 9), (11, 40, 40), (1, 30, 200)])
-def test_thread_counts(device, backend, threads, batch, length, labels):
-    if backend in contract.CUDA_BACKENDS:
-        pytest.skip("the CUDA kernels use no CPU threads")
-    problem = random_problem(batch, length, labels)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((37, 90, 9), {}),
+        ((11, 40, 40), {}),
+        ((1, 30, 200), {}),
+        ((11, 40, 40), {"scale": 15.0, "barred": 0.3}),
+        ((11, 40, 24), {"per_position": True}),
+    ],
+)
+@contract.cpu_kernels_only
+def test_thread_counts(device, threads, shape, options):
+    problem = random_problem(*shape, **options)
     check(problem, device)
     inputs = Inputs(problem, device)
     contract.check_reduction(problem, inputs, "mean")

@@ -165,9 +165,8 @@ def test_a_graph_is_freed_without_the_cycle_collector(device):
         gc.enable()
 
 
-def test_backward_keeps_nothing_the_size_of_all_edges(device, backend):
-    if backend == "torch":
-        pytest.skip("only the kernels promise memory in proportion to the emissions")
+@contract.kernels_only
+def test_backward_keeps_nothing_the_size_of_all_edges(device):
     inputs, saved = Inputs(random_problem(4, 6, 33), device), []
     layer = CRF(33, batch_first=True).to(device)
 

@@ -1,4 +1,7 @@
-"""Few long sequences: errors must not build up, nor arise where CUDA splits time into chunks."""
+"""Few long sequences: errors must not build up, nor arise where CUDA splits time into chunks.
+
+The reference loops over time in Python and has no chunks, so it takes only the first test.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -7,7 +10,7 @@ import pytest
 import torch
 
 from . import contract
-from .contract import Inputs, check
+from .contract import Inputs, check, kernels_only
 from .problems import INF, comeback_problem, random_problem
 
 LENGTH = 1100
@@ -26,7 +29,12 @@ KINDS = {
 }
 
 
+def test_errors_do_not_build_up(device):
+    check(random_problem(2, LENGTH, 4, scale=3.0, barred=0.2), device)
+
+
 @pytest.mark.parametrize("kind", KINDS)
+@kernels_only
 def test_kinds_of_input(device, kind):
     check(random_problem(2, LENGTH, 4, **KINDS[kind]), device)
 
@@ -41,10 +49,12 @@ def test_kinds_of_input(device, kind):
         (1, 1030, 17, torch.float32, "batch_first"),
     ],
 )
+@kernels_only
 def test_sizes_and_layouts(device, batch, length, labels, dtype, layout):
     check(random_problem(batch, length, labels, dtype, mask="runs"), device, layout)
 
 
+@kernels_only
 def test_ten_thousand_positions(device):
     problem = random_problem(1, 10_000, 5, mask="none")
     inputs = Inputs(problem, device)
@@ -61,6 +71,7 @@ def nearly_empty_rows():
     return replace(problem, mask=mask)
 
 
+@kernels_only
 def test_rows_with_only_a_few_live_positions(device):
     check(nearly_empty_rows(), device)
 
@@ -74,6 +85,7 @@ def closed_rows():
     return problem.edited("emissions", (1, 511), only[0]).edited("emissions", (1, 512), only[1])
 
 
+@kernels_only
 def test_rows_that_lose_their_last_path_late(device):
     assert closed_rows().log_z.isfinite().tolist() == [False, False, True]
     check(closed_rows(), device)
@@ -82,6 +94,7 @@ def test_rows_that_lose_their_last_path_late(device):
 @pytest.mark.parametrize(
     ("fall", "rise", "mirrored"), [(1, 1, False), (500, 500, False), (500, 1, True)]
 )
+@kernels_only
 def test_a_lost_label_draws_level_much_later(device, fall, rise, mirrored):
     problem = comeback_problem(
         LENGTH, 3, torch.float32, fall=fall, rise=rise, deficits=(40, 110, 900), mirrored=mirrored
@@ -89,6 +102,7 @@ def test_a_lost_label_draws_level_much_later(device, fall, rise, mirrored):
     check(problem, device)
 
 
+@kernels_only
 def test_tags_of_minus_100(device):
     problem = random_problem(2, LENGTH, 4, mask="runs")
     inputs = Inputs(problem, device)
