@@ -12,7 +12,7 @@
 #include <stdexcept>
 #include <string>
 
-#define CRF_KERNEL(max_threads) __global__ __launch_bounds__(max_threads)
+#define CRF_KERNEL(max_threads) __global__ __launch_bounds__(max_threads, 1)
 #define CRF_DEVICE __device__ __forceinline__
 #define CRF_UNROLL _Pragma("unroll")
 

@@ -1,0 +1,103 @@
+// Values and gradients of a batch: sizes the scratch memory and launches the kernels in order.
+// Nothing here waits for the device or depends on what a tensor holds.
+#pragma once
+
+#include "chain/cuda/chunks.h"
+#include "chain/cuda/log_space.h"
+#include "chain/cuda/rescaled.h"
+#include "chain/cuda/totals.h"
+
+namespace crf::chain::cuda {
+
+template <class Scalar>
+class ForwardBackward {
+ public:
+  ForwardBackward(const Queue& queue, const Problem<Scalar>& problem,
+                  const Gradients<Scalar>& gradients, Arena& arena)
+      : queue_(queue),
+        gradients_(gradients),
+        work_(problem, chunks_for(queue, problem), 2 * problem.labels, arena) {
+    const int64_t labels = problem.labels, sequences = problem.layout.sequences;
+    const int64_t enough_blocks = 2 * queue.multiprocessors;
+    log_space_blocks_ = std::min(work_.spans(), 4 * enough_blocks);
+    if (!problem.per_position) {
+      exponentials_.matrix = arena.take<Scalar>(labels * labels);
+      if (gradients.emissions) exponentials_.transposed = arena.take<Scalar>(labels * labels);
+      settled_ = arena.take<bool>(work_.spans());
+    }
+    if (!problem.per_position && gradients.transitions) {
+      // Enough partial sums to fill the device, in at most twice the memory of the emissions.
+      const int64_t count =
+          std::clamp<int64_t>(2 * problem.layout.tokens / labels, 1, enough_blocks);
+      const int64_t parts = std::min(count / std::max<int64_t>(sequences, 1),
+                                     ceil_div<int64_t>(work_.mean_length(), 32));
+      partial_.parts = work_.chunks > 1 ? work_.chunks : int(std::max<int64_t>(parts, 1));
+      partial_.count = int(std::clamp<int64_t>(sequences * partial_.parts, 1, count));
+      partial_.sums = arena.take<Scalar>(count * labels * labels);
+      log_space_blocks_ = std::min<int64_t>(log_space_blocks_, partial_.count);
+    }
+    log_space_rows_ = arena.take<double>(std::min(work_.spans(), 4 * enough_blocks) *
+                                         LogSpaceSpan<Scalar>::kScratchRows * labels);
+  }
+
+  void run(Scalar* values, Report report) const {
+    const Problem<Scalar>& problem = work_.problem;
+    const int64_t matrix_size = int64_t(problem.labels) * problem.labels;
+    index(queue_, work_, exponentials_);
+    if (problem.per_position) {
+      if (gradients_.emissions) gather<Recursion::log_space>(queue_, work_, {gradients_.emissions});
+      if (gradients_.transitions) {
+        const int64_t matrices =
+            std::max<int64_t>(problem.layout.tokens - problem.layout.sequences, 0);
+        fill_zero(queue_, gradients_.transitions, matrices * matrix_size * sizeof(Scalar));
+      }
+      run_log_space(gradients_.transitions, 0);
+    } else {
+      gather<Recursion::rescaled>(queue_, work_, {gradients_.emissions});
+      if (work_.chunks > 1) find_borders<false>(queue_, work_, gradients_.emissions);
+      if (work_.chunks == 1 || gradients_.emissions) {  // the borders alone give the values
+        run_rescaled(queue_, work_, exponentials_, gradients_, settled_);
+        sum_pairs(queue_, work_, gradients_, exponentials_.matrix, settled_, partial_);
+        run_log_space(partial_.sums, matrix_size);
+      }
+    }
+    sum_totals(queue_, work_, gradients_, partial_, values, report);
+  }
+
+ private:
+  void run_log_space(Scalar* pairs, int64_t pair_step) const {
+    const int threads = std::min(round_up(8 * work_.problem.labels, kWarp), kLogSpaceThreads);
+    launch(queue_, {log_space_blocks_, threads, sizeof(ReductionSpace)}, log_space_kernel<Scalar>,
+           work_, gradients_, static_cast<const bool*>(settled_), pairs, pair_step,
+           log_space_rows_);
+  }
+
+  const Queue queue_;
+  const Gradients<Scalar> gradients_;
+  const Work<Scalar> work_;
+  Exponentials<Scalar> exponentials_;
+  PartialPairs<Scalar> partial_;
+  bool* settled_ = nullptr;  // [spans]
+  int64_t log_space_blocks_;
+  double* log_space_rows_;
+};
+
+// Depends on sizes alone. Chunks take more, so ask again for each shape of batch.
+template <class Scalar>
+size_t forward_backward_bytes(const Queue& queue, const Problem<Scalar>& problem,
+                              const Gradients<Scalar>& gradients) {
+  Arena arena;
+  ForwardBackward<Scalar>(queue, problem, gradients, arena);
+  return arena.bytes();
+}
+
+// A bad tag or bad offsets give NaN for their sequence, and no access out of range.
+template <class Scalar>
+void forward_backward(const Queue& queue, const Problem<Scalar>& problem,
+                      const Gradients<Scalar>& gradients, Scalar* values, void* scratch,
+                      Report report = {}) {
+  Arena arena(scratch);
+  ForwardBackward<Scalar>(queue, problem, gradients, arena).run(values, report);
+}
+
+}  // namespace crf::chain::cuda

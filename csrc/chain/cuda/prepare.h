@@ -1,0 +1,186 @@
+// The two kernels that run before any recursion, and take from it all that is parallel.
+#pragma once
+
+#include "chain/cuda/work.h"
+
+namespace crf::chain::cuda {
+
+// exp(transitions - peaks) and its transpose, each [K, K]. Viterbi leaves them null.
+template <class Scalar>
+struct Exponentials {
+  Scalar* matrix = nullptr;
+  Scalar* transposed = nullptr;
+};
+
+// One block: numbers the live tokens of a sequence, and scores its gold path.
+template <class Scalar>
+CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
+  const Problem<Scalar>& problem = work.problem;
+  const int64_t first = problem.layout.tokens_before(b);
+  int64_t positions = problem.layout.length(b);
+  const bool sound = first >= 0 && positions >= 0 && positions <= problem.layout.tokens - first;
+  if (!sound) positions = 0;
+
+  int* warp_totals = shared_after_reduction<int>();
+  int64_t length = 0;
+  double gold = sound ? 0 : NAN;
+  for (int64_t base = 0; base < positions; base += blockDim.x) {
+    const bool inside = base + threadIdx.x < positions;
+    const int64_t token = problem.layout.token(b, base + threadIdx.x);
+    const bool live = inside && problem.is_live(token);
+    const unsigned votes = ballot(live);
+    if (lane_index() == 0) warp_totals[warp_index()] = count_bits(votes);
+    sync_block();
+    int64_t slot = first + length + count_bits(votes & ((1u << lane_index()) - 1));
+    for (int warp = 0; warp < warp_count(); ++warp) {
+      if (warp < warp_index()) slot += warp_totals[warp];
+      length += warp_totals[warp];
+    }
+    if (inside && !live) work.places[token] = Place::masked();
+    if (live) work.tokens[slot] = token;
+    if (live && problem.tags) {
+      const bool in_range = uint64_t(problem.tags[token]) < uint64_t(problem.labels);
+      work.tags[slot] = in_range ? int(problem.tags[token]) : 0;
+      if (!in_range) gold = NAN;
+    }
+    sync_block();
+  }
+
+  for (int64_t slot = first + threadIdx.x; slot < first + length; slot += blockDim.x) {
+    work.places[work.tokens[slot]] = Place::at(slot, slot == first, slot == first + length - 1);
+    if (problem.tags) gold += work.path_term(b, first, length, slot);
+  }
+  gold = block_reduce(gold, Add{});
+  if (threadIdx.x == 0) work.sequences[b] = {first, length, gold, length ? NAN : gold};
+}
+
+// One block: the peaks and exponentials of 32 columns. A barred column becomes all ones, and its
+// peak of -inf does the barring. A column that holds a NaN peaks at +inf.
+template <class Scalar>
+CRF_DEVICE void prepare_columns(const Work<Scalar>& work, Exponentials<Scalar> out, int column) {
+  const int64_t labels = work.problem.labels;
+  const Scalar* scores = work.problem.transitions + column;
+  Scalar* warp_peaks = shared_after_reduction<Scalar>();
+  Scalar peak = -kInfinity<Scalar>;
+  for (int64_t i = warp_index(); i < labels && column < labels; i += warp_count()) {
+    const Scalar score = scores[i * labels];
+    peak = score == score ? std::fmax(peak, score) : kInfinity<Scalar>;
+  }
+  warp_peaks[threadIdx.x] = peak;
+  sync_block();
+  if (column >= labels) return;
+  for (int warp = 0; warp < warp_count(); ++warp) {
+    peak = std::fmax(peak, warp_peaks[warp * kWarp + lane_index()]);
+  }
+  if (warp_index() == 0) work.peaks[column] = peak;
+  for (int64_t i = warp_index(); i < labels && out.matrix; i += warp_count()) {
+    const Scalar score = scores[i * labels];
+    const Scalar exponential = score == peak ? Scalar(1) : std::exp(score - peak);
+    out.matrix[i * labels + column] = exponential;
+    if (out.transposed) out.transposed[column * labels + i] = exponential;
+  }
+}
+
+template <class Scalar>
+CRF_KERNEL(1024)
+void index_kernel(Work<Scalar> work, Exponentials<Scalar> exponentials) {
+  const int64_t past = int64_t(blockIdx.x) - work.problem.layout.sequences;
+  if (past < 0) return index_sequence(work, blockIdx.x);
+  prepare_columns(work, exponentials, int(past) * kWarp + lane_index());
+}
+
+template <class Scalar>
+void index(const Queue& queue, const Work<Scalar>& work, Exponentials<Scalar> exponentials) {
+  const int labels = work.problem.labels;
+  const int64_t wanted = std::max<int64_t>(work.mean_length(), 4 * labels);
+  const int threads = int(std::clamp<int64_t>(round_up<int64_t>(wanted, kWarp), 64, 1024));
+  const int column_blocks = work.problem.per_position ? 0 : ceil_div(labels, kWarp);
+  const size_t shared_bytes = sizeof(ReductionSpace) + threads * sizeof(Scalar);
+  launch(queue, {work.problem.layout.sequences + column_blocks, threads, shared_bytes},
+         index_kernel<Scalar>, work, exponentials);
+}
+
+// A warp's maximum of score(0), ..., score(count - 1), in which a NaN counts as +inf.
+template <class Scalar, class Score>
+CRF_DEVICE Scalar warp_peak(int count, const Score& score) {
+  Scalar peak = -kInfinity<Scalar>;
+  for (int j = lane_index(); j < count; j += kWarp) {
+    const Scalar value = score(j);
+    peak = value == value ? std::fmax(peak, value) : kInfinity<Scalar>;
+  }
+  return warp_reduce(peak, Max{});
+}
+
+enum class Recursion { rescaled, viterbi, log_space };
+
+// What a masked token gets. Both are optional.
+template <class Scalar>
+struct MaskedOutputs {
+  Scalar* gradients = nullptr;  // a row of zeros
+  int64_t* tags = nullptr;      // kIgnoredTag
+};
+
+inline constexpr int kGatherThreads = 256;
+
+// A warp a token: writes its slot's row and shift. Each term loses its own maximum before the
+// terms are added, so a large common offset costs no precision.
+template <class Scalar, Recursion kFor>
+CRF_KERNEL(kGatherThreads)
+void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
+  const Problem<Scalar>& problem = work.problem;
+  const Layout& layout = problem.layout;
+  const int labels = problem.labels;
+  const int64_t token = int64_t(blockIdx.x) * warp_count() + warp_index();
+  if (token >= layout.tokens) return;
+  const bool covered =
+      !layout.offsets || (token >= layout.offsets[0] && token < layout.offsets[layout.sequences]);
+  const Place place = covered ? work.places[token] : Place::masked();
+  const int64_t slot = place.slot();
+  if (slot < 0 || slot >= layout.tokens) {  // bad offsets may leave a place unwritten
+    for (int j = lane_index(); masked.gradients && j < labels; j += kWarp) {
+      masked.gradients[token * problem.row_stride + j] = 0;
+    }
+    if (masked.tags && lane_index() == 0) masked.tags[token] = kIgnoredTag;
+    return;
+  }
+  if constexpr (kFor != Recursion::log_space) {
+    const bool has_peaks = !place.first() && !problem.per_position;
+    const Scalar* before = place.first() ? problem.start : has_peaks ? work.peaks : nullptr;
+    const Scalar* after = place.last() ? problem.end : nullptr;
+    const auto peak_of = [&](const Scalar* scores, int count) {
+      return scores ? warp_peak<Scalar>(count, [&](int j) { return scores[j]; }) : Scalar(0);
+    };
+    Scalar top = warp_peak<Scalar>(labels, [&](int j) { return work.emission(token, j); });
+    Scalar top_before = peak_of(before, labels), top_after = peak_of(after, labels);
+    double shift = double(top) + top_before + top_after;
+
+    if constexpr (kFor == Recursion::viterbi) {
+      if (problem.per_position && !place.first()) {
+        const int64_t offset = problem.matrix_offset(token / layout.padded_length, token);
+        shift += peak_of(problem.transitions + offset, labels * labels);
+      }
+      if (has_peaks) before = nullptr;  // Viterbi takes the transitions as they are
+      top = finite_or_zero(top);
+      top_before = finite_or_zero(top_before), top_after = finite_or_zero(top_after);
+    }
+    if (lane_index() == 0) work.shifts[slot] = shift < kInfinity<double> ? shift : NAN;
+
+    for (int j = lane_index(); j < labels; j += kWarp) {
+      const Scalar score = (work.emission(token, j) - top) + (before ? before[j] - top_before : 0) +
+                           (after ? after[j] - top_after : 0);
+      work.row(slot)[j] = kFor == Recursion::rescaled ? std::exp(score) : score;
+      if (work.chunks > 1) {
+        work.log_states[slot * labels + j] =
+            work.state(token, j, place.first(), place.last()) - finite_or_zero(shift);
+      }
+    }
+  }
+}
+
+template <Recursion kFor, class Scalar>
+void gather(const Queue& queue, const Work<Scalar>& work, MaskedOutputs<Scalar> masked) {
+  const int64_t blocks = ceil_div<int64_t>(work.problem.layout.tokens, kGatherThreads / kWarp);
+  launch(queue, {blocks, kGatherThreads}, gather_kernel<Scalar, kFor>, work, masked);
+}
+
+}  // namespace crf::chain::cuda

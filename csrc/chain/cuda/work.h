@@ -1,0 +1,186 @@
+// What the chain's CUDA kernels hand to one another.
+//
+// The live tokens of a sequence are moved up into consecutive *slots*, so that no recursion meets
+// a mask. A *span* is the run of slots that one block works through: a whole sequence, or one of
+// its chunks when few, long sequences would leave the device idle.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "chain/problem.h"
+#include "core/cuda/arena.h"
+#include "core/cuda/reduce.h"
+
+namespace crf::chain::cuda {
+
+using namespace crf::cuda;
+
+struct Sequence {
+  int64_t first, length;  // in slots
+  double gold;            // NaN if a tag or the offsets are out of range
+  double value;
+};
+
+// Slots [begin, end) of a sequence.
+struct Span {
+  int64_t sequence, begin, end;
+  bool opens, closes;  // whether it holds the sequence's first slot, and its last
+
+  CRF_DEVICE bool empty() const { return begin >= end; }
+};
+
+// A token's slot, and where that stands in its sequence.
+struct Place {
+  int64_t code;
+
+  static CRF_DEVICE Place masked() { return {-1}; }
+  static CRF_DEVICE Place at(int64_t slot, bool first, bool last) {
+    return {slot * 4 + first * 2 + last};
+  }
+  CRF_DEVICE int64_t slot() const { return code >> 2; }
+  CRF_DEVICE bool first() const { return code & 2; }
+  CRF_DEVICE bool last() const { return code & 1; }
+};
+
+inline constexpr int kMostChunkedLabels = kWarp;
+inline constexpr int64_t kShortestChunked = 1024;
+
+// Chunking multiplies the work by the number of labels, so it pays only on an idle device. The
+// square root balances the steps within a chunk against the steps across chunks.
+template <class Scalar>
+int chunks_for(const Queue& queue, const Problem<Scalar>& problem) {
+  const int64_t sequences = problem.layout.sequences, labels = problem.labels;
+  const int64_t length = problem.layout.tokens / std::max<int64_t>(sequences, 1);
+  const bool pays = !problem.per_position && labels <= kMostChunkedLabels &&
+                    length >= kShortestChunked &&
+                    sequences * labels * labels <= 16 * std::max(queue.multiprocessors, 64);
+  return pays ? int(std::sqrt(double(length))) : 1;
+}
+
+template <class Scalar>
+struct Work {
+  Problem<Scalar> problem;
+  int chunks;  // of each sequence
+
+  Sequence* sequences;  // [B]
+  Place* places;        // [tokens]
+  int64_t* tokens;      // [slots]
+  int* tags;            // [slots], gold or decoded
+  double* shifts;       // [slots], the maxima taken out of the scores; NaN if a score is invalid
+  Scalar* peaks;        // [K], the maximum of each column of shared transitions
+  Scalar* rows;         // [slots, row_size]; the first K of each are its emissions, as prepared
+  int row_size;
+
+  // With chunks. All are logarithms.
+  double* log_states;    // [slots, K], less the shift
+  double* transfers;     // [spans, K, K], from the label before the span to its last
+  double* entries;       // [spans, K], the forward vector at the slot before the span
+  double* exits;         // [spans, K], the backward vector at the span's last slot
+  double* chunk_shifts;  // [spans]
+
+  Work(const Problem<Scalar>& problem, int chunks, int row_size, Arena& arena)
+      : problem(problem), chunks(chunks), row_size(row_size) {
+    const int64_t slots = problem.layout.tokens, labels = problem.labels;
+    const int64_t chunked_spans = chunks > 1 ? spans() : 0;
+    sequences = arena.take<Sequence>(problem.layout.sequences);
+    places = arena.take<Place>(slots);
+    tokens = arena.take<int64_t>(slots);
+    tags = arena.take<int>(slots);
+    shifts = arena.take<double>(slots);
+    peaks = arena.take<Scalar>(labels);
+    rows = arena.take<Scalar>(slots * row_size);
+    log_states = arena.take<double>(chunks > 1 ? slots * labels : 0);
+    transfers = arena.take<double>(chunked_spans * labels * labels);
+    entries = arena.take<double>(chunked_spans * labels);
+    exits = arena.take<double>(chunked_spans * labels);
+    chunk_shifts = arena.take<double>(chunked_spans);
+  }
+
+  CRF_HOST_DEVICE int64_t spans() const { return problem.layout.sequences * chunks; }
+  int64_t mean_length() const {
+    return ceil_div<int64_t>(problem.layout.tokens, std::max<int64_t>(problem.layout.sequences, 1));
+  }
+
+  // Piece `index` when every sequence is cut into `parts`. The last ones may be empty.
+  CRF_DEVICE Span piece(int64_t index, int parts) const {
+    const int64_t b = parts == 1 ? index : index / parts;
+    const int64_t first = sequences[b].first, length = sequences[b].length;
+    const int64_t size = parts == 1 ? length : ceil_div<int64_t>(length, parts);
+    const int64_t begin = (index - b * parts) * size, end = std::min(begin + size, length);
+    return {b, first + begin, first + end, begin == 0, end == length};
+  }
+  CRF_DEVICE Span span(int64_t index) const { return piece(index, chunks); }
+
+  // How many of a sequence's chunks are not empty.
+  CRF_DEVICE int chunks_in(int64_t sequence) const {
+    const int64_t length = sequences[sequence].length;
+    return length ? int(ceil_div(length, ceil_div<int64_t>(length, chunks))) : 0;
+  }
+
+  CRF_DEVICE Scalar* row(int64_t slot) const { return rows + slot * row_size; }
+
+  CRF_DEVICE Scalar emission(int64_t token, int label) const {
+    const int64_t index = token * problem.row_stride + label;
+    if (problem.storage == Storage::scalar) {
+      return static_cast<const Scalar*>(problem.emissions)[index];
+    }
+    const uint16_t bits = static_cast<const uint16_t*>(problem.emissions)[index];
+    if (problem.storage == Storage::float16) return from_float16(bits);
+    const uint32_t widened = uint32_t(bits) << 16;
+    float value;
+    memcpy(&value, &widened, sizeof value);
+    return value;
+  }
+
+  // The emission, with start and end where they apply.
+  CRF_DEVICE double state(int64_t token, int label, bool first, bool last) const {
+    return double(emission(token, label)) + (first && problem.start ? problem.start[label] : 0) +
+           (last && problem.end ? problem.end[label] : 0);
+  }
+
+  CRF_DEVICE const Scalar* matrix_into(int64_t sequence, int64_t slot) const {
+    return problem.transitions + problem.matrix_offset(sequence, tokens[slot]);
+  }
+
+  // Slot's part in the score of the path in `tags`, whose slots begin at `first`.
+  CRF_DEVICE double path_term(int64_t sequence, int64_t first, int64_t length, int64_t slot) const {
+    const int tag = tags[slot];
+    const double term = state(tokens[slot], tag, slot == first, slot == first + length - 1);
+    if (slot == first) return term;
+    return term + matrix_into(sequence, slot)[tags[slot - 1] * problem.labels + tag];
+  }
+};
+
+template <class Value>
+CRF_DEVICE Value finite_or_zero(Value value) {
+  return std::isfinite(value) ? value : Value(0);
+}
+
+// Calls step(n, load(n)) for n < count. Loads run a batch of Ahead steps early, which hides their
+// latency from a serial loop. load(n) must not depend on earlier steps.
+template <int Ahead, class Load, class Step>
+CRF_DEVICE void pipelined(int64_t count, const Load& load, const Step& step) {
+  if constexpr (Ahead == 0) {
+    for (int64_t n = 0; n < count; ++n) step(n, load(n));
+  } else if (count > 0) {
+    decltype(load(0)) current[Ahead], next[Ahead];
+    CRF_UNROLL
+    for (int d = 0; d < Ahead; ++d) next[d] = load(std::min<int64_t>(d, count - 1));
+    for (int64_t n = 0; n < count; n += Ahead) {
+      const int left = int(std::min<int64_t>(count - n, 2 * Ahead));
+      CRF_UNROLL
+      for (int d = 0; d < Ahead; ++d) current[d] = next[d];
+      CRF_UNROLL
+      for (int d = 0; d < Ahead; ++d) {
+        if (Ahead + d < left) next[d] = load(n + Ahead + d);
+      }
+      CRF_UNROLL
+      for (int d = 0; d < Ahead; ++d) {
+        if (d < left) step(n + d, current[d]);
+      }
+    }
+  }
+}
+
+}  // namespace crf::chain::cuda

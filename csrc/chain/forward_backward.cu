@@ -1,0 +1,36 @@
+// The chain's forward_backward operator on CUDA, and the library's schemas.
+#include "chain/cuda/forward_backward.h"
+#include "chain/operators.h"
+#include "core/cuda/binding.h"
+
+namespace crf::chain::cuda {
+namespace {
+
+ValuesAndGradients values_and_gradients(Tensor emissions, Tensor transitions, OptionalTensor start,
+                                        OptionalTensor end, OptionalTensor mask,
+                                        OptionalTensor offsets, bool time_major,
+                                        OptionalTensor tags, OptionalTensor weights, double factor,
+                                        bool reduce, int64_t wanted) {
+  const DeviceScope scope(emissions);
+  const Inputs inputs(emissions, transitions, start, end, mask, offsets, time_major, tags);
+  return with_scalar(inputs.dtype, [&]<class Scalar>(Scalar) {
+    const auto problem = inputs.problem<Scalar>(true);
+    const Outputs outputs(inputs, weights, factor, reduce, wanted);
+    const auto gradients = outputs.gradients<Scalar>();
+    const int64_t bytes = forward_backward_bytes(scope.queue, problem, gradients);
+    const Tensor scratch = empty({bytes}, ScalarType::Byte, emissions);
+    forward_backward(scope.queue, problem, gradients, pointer<Scalar>(outputs.values),
+                     scratch.data_ptr(), {factor, reduce});
+    return outputs.tuple();
+  });
+}
+
+}  // namespace
+
+CRF_LIBRARY(library) { define_operators(library); }
+
+CRF_CUDA_LIBRARY_IMPL(library) {
+  library.impl("forward_backward", TORCH_BOX(&values_and_gradients));
+}
+
+}  // namespace crf::chain::cuda
