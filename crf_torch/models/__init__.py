@@ -1,0 +1,5 @@
+"""Models that turn features into scores for the chain."""
+
+from crf_torch.models.sparse_crf import SparseCRF
+
+__all__ = ["SparseCRF"]

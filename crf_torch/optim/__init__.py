@@ -1,0 +1,5 @@
+"""Optimizers whose steps on row-sparse gradients touch only those rows."""
+
+from crf_torch.optim.sgd import SGD
+
+__all__ = ["SGD"]

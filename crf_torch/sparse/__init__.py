@@ -1,0 +1,1 @@
+"""Sparse feature embeddings: attribute rows to token scores, and their gradients back."""
