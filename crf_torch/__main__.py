@@ -1,0 +1,4 @@
+from crf_torch.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="crf-torch")

@@ -1,0 +1,19 @@
+"""The `crf-torch` program. Commands import torch when they run, so that --help is quick."""
+
+import click
+
+from crf_torch import __version__
+from crf_torch.cli.demo import demo
+from crf_torch.cli.program import Program
+from crf_torch.cli.system import build, info
+from crf_torch.cli.tagging import evaluate, tag, train
+
+
+@click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="crf-torch")
+def main() -> None:
+    """Train and run conditional random fields. Start with `crf-torch demo`."""
+
+
+for _command in (demo, train, tag, evaluate, build, info):
+    main.add_command(_command)

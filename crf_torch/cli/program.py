@@ -1,0 +1,86 @@
+"""How every command speaks and ends: results to stdout; one line for each mistake to stderr."""
+
+import gc
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from crf_torch.data.printing import printable, printable_line
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_FAILURES = (ValueError, OSError, MemoryError, ArithmeticError, RuntimeError)
+
+
+def say(message: str) -> None:
+    click.echo(printable_line(message), err=True)
+
+
+def write_result(text: str) -> None:
+    """Files and pipes get exact UTF-8; a terminal gets control characters spelled out."""
+    if sys.stdout.isatty():
+        data = printable(text).encode(sys.stdout.encoding, "backslashreplace")
+    else:
+        data = text.encode("utf-8", "backslashreplace")
+    unwritten = memoryview(data)
+    while unwritten:  # an unbuffered stream may take only a part
+        unwritten = unwritten[sys.stdout.buffer.write(unwritten) :]
+    sys.stdout.buffer.flush()
+
+
+def start_torch(threads: int | None) -> None:
+    if "torch" not in sys.modules:
+        # Its objects live as long as the process. Collections that walk them, during the import
+        # and at exit, take longer than training on a small corpus.
+        gc.disable()
+        import torch
+
+        gc.freeze()
+        gc.enable()
+    import torch
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+
+
+class Program(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+                return super().invoke(ctx)
+        except (click.exceptions.Exit, click.Abort):  # both are RuntimeErrors
+            raise
+        except click.UsageError as error:
+            command = (error.ctx or ctx).command_path
+            say(f"error: {error.format_message()} See '{command} --help'.")
+            ctx.exit(error.exit_code)
+        except KeyboardInterrupt:
+            say("interrupted")
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            _discard_output()
+            ctx.exit(_PIPE_CLOSED)
+        except _FAILURES as error:
+            if os.environ.get("CRF_TORCH_TRACEBACK"):
+                raise
+            say(f"error: {_describe(error)}")
+            ctx.exit(1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
+
+
+def _discard_output() -> None:
+    """Otherwise Python's last flush would report the closed pipe again."""
+    null = os.open(os.devnull, os.O_WRONLY)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(null, stream.fileno())

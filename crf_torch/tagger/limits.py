@@ -1,0 +1,78 @@
+"""Quick refusals: a device that isn't there, and data that can't be what was meant."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from crf_torch.chain.inputs import MAX_LABELS
+from crf_torch.data.corpus import Corpus
+from crf_torch.models.memory import format_bytes
+
+_HEADER_CELLS = (
+    {"word", "words", "token", "tokens", "form", "text"},
+    {"label", "labels", "tag", "tags", "ner", "pos", "chunk", "class"},
+)
+
+
+def usable_device(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"unknown device {str(name)!r}; use cpu, cuda or cuda:N")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device {device} isn't available: this PyTorch ({torch.__version__}) sees "
+            f"{torch.cuda.device_count()} GPUs; use device cpu"
+        )
+    return device
+
+
+def check_training_data(corpus: Corpus) -> None:
+    if corpus.tokens == 0:
+        raise ValueError(f"{corpus.name} has no tokens to train on")
+    if len(corpus.columns) < 2:
+        mend = "pass labels, or make each token a tuple that ends with its label"
+        if corpus.lines is not None:
+            mend = "put the label last, after a space or tab (commas and semicolons don't separate)"
+        raise ValueError(
+            f"{corpus.locate(0)}: 1 column, but training needs a token and a label; {mend}"
+        )
+    _check_header(corpus)
+    _check_labels(corpus)
+    if corpus.lines is not None and corpus.sequences == 1 and corpus.tokens > 1000:
+        warnings.warn(
+            f"{corpus.name} is one sequence of {corpus.tokens:,} tokens, which trains poorly; "
+            "put a blank line between sequences",
+            stacklevel=2,
+        )
+
+
+def _check_header(corpus: Corpus) -> None:
+    token, label = (
+        column.values[column.numbers[0]] for column in (corpus.columns[0], corpus.columns[-1])
+    )
+    labels = corpus.columns[-1].numbers
+    looks_like_one = token.lower() in _HEADER_CELLS[0] and label.lower() in _HEADER_CELLS[1]
+    if corpus.lines is not None and looks_like_one and np.count_nonzero(labels == labels[0]) == 1:
+        raise ValueError(f"{corpus.locate(0)}: a header, which column files don't have; delete it")
+
+
+def _check_labels(corpus: Corpus) -> None:
+    *inputs, labels = corpus.columns
+    count = len(labels.values)
+    examples = ", ".join(repr(label[:20]) for label in labels.values[:3])
+    problem = f"{corpus.name}: the last column has {count:,} distinct labels ({examples}, ...)"
+    mend = "if those are words, move the label to the last column"
+    # Words are many, outnumber the values of the other columns, and are often seen only once.
+    vocabularies = [len(column.values) for column in inputs]
+    seen_once = np.count_nonzero(np.bincount(labels.numbers) == 1)
+    like_words = count > max(100, *vocabularies) and 3 * seen_once > count
+    if count > MAX_LABELS or (like_words and count > 1000):
+        reason = f"over the limit of {MAX_LABELS:,}" if count > MAX_LABELS else "many seen once"
+        least = format_bytes(4 * count * (count + sum(vocabularies)))
+        raise ValueError(f"{problem}, {reason}, whose weights would take {least} or more; {mend}")
+    if like_words:
+        warnings.warn(f"{problem}, many seen once; {mend}", stacklevel=2)

@@ -1,0 +1,72 @@
+"""What only a real process shows: imports, pipes, signals and terminals."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import crf_torch
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+
+def start(line, *python_options, **streams):
+    environment = os.environ | {"PYTHONPATH": str(Path(crf_torch.__file__).parent.parent)}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    command = [sys.executable, *python_options, "-m", "crf_torch", *line.split()]
+    return subprocess.Popen(command, env=environment, **streams)
+
+
+def imported_by(line):
+    process = start(line, "-X", "importtime")
+    output, errors = process.communicate()
+    assert process.returncode == 0
+    return output.decode(), {row.split("|")[-1].strip() for row in errors.decode().splitlines()}
+
+
+def test_help_lists_the_commands_without_importing_torch():
+    output, modules = imported_by("--help")
+    assert all(f"  {name} " in output for name in ("demo", "train", "tag", "eval", "build", "info"))
+    assert "click" in modules and not modules & {"torch", "numpy"}
+
+
+def test_train_skips_slow_imports_and_repeats_in_a_new_process():
+    _, modules = imported_by("train train.txt -o new")
+    assert "torch" in modules and not modules & {"torch._dynamo", "seqeval", "sklearn", "sympy"}
+    assert Path("new").read_bytes() == Path("model").read_bytes()
+
+
+def test_a_closed_pipe_ends_quietly():
+    Path("long.txt").write_text(Path("train.txt").read_text() * 100)
+    with start("tag model long.txt") as process:
+        assert process.stdout.readline().count(b"\t") == 2
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_ctrl_c_keeps_the_old_model(folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    # A test run started in the background would pass on an ignored SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = start("train train.txt -o model --epochs 100000")
+    signal.signal(signal.SIGINT, previous)
+    assert any(line.startswith(b"epoch 2/") for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    _, errors = process.communicate()
+    assert process.returncode == 130
+    assert errors.endswith(b"interrupted\n") and b"Traceback" not in errors
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_terminal_gets_control_characters_spelled_out():
+    Path("odd.txt").write_text("\x1b[2Jword\n")
+    screen, terminal = pty.openpty()
+    start("tag model odd.txt", stdout=terminal).communicate()
+    shown = os.read(screen, 1000)
+    os.close(screen)
+    os.close(terminal)
+    assert shown.startswith(b"\\x1b[2Jword\t")

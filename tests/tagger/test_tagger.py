@@ -1,0 +1,204 @@
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+
+from crf_torch import Tagger
+from crf_torch.models import memory
+from crf_torch.tagger import fitting, pipeline
+from tests.tagger.files import write_columns
+
+
+def words(sentences):
+    return [[word for word, _ in sentence] for sentence in sentences]
+
+
+def answers(sentences):
+    return [[label for _, label in sentence] for sentence in sentences]
+
+
+def saved_bytes(tagger, folder):
+    tagger.save(folder / "model")
+    return (folder / "model").read_bytes()
+
+
+def test_it_learns_and_reloads_on_every_backend(device, tmp_path):
+    # The label is the previous word, which only the template's context can tell.
+    generator = random.Random(0)
+    data = [generator.choices("xyz", k=generator.randint(0, 5)) for _ in range(24)]
+    labels = [["first", *sequence][: len(sequence)] for sequence in data]
+    tagger = Tagger("U:%x[-1,0]\nB", epochs=3, batch_size=8, lr=0.1, device=device).fit(
+        data, labels
+    )
+    tagger.save(tmp_path / "model")
+    loaded = Tagger.load(tmp_path / "model", device=device)
+    expected = [["first", "z", "z", "y"], [], ["first"]]
+    for each in (tagger, loaded):
+        assert each.device == device
+        assert each.tag([list("zzyx"), [], ["new"]]) == expected
+    assert loaded.to("cpu").evaluate(data, labels).accuracy == 1
+
+
+def test_the_default_preset_generalises_to_new_words(tagger, testing):
+    assert tagger.labels == ["B-LOC", "B-ORG", "B-PER", "I-LOC", "I-ORG", "I-PER", "O"]
+    assert tagger.evaluate(testing).f1 > 0.9
+
+
+def test_files_and_lists_give_one_model(tagger, training, testing, tmp_path):
+    expected = saved_bytes(tagger, tmp_path)
+    file = write_columns(tmp_path / "train.txt", training, "utf-16")
+    assert saved_bytes(Tagger().fit(file, encoding="utf-16"), tmp_path) == expected
+    assert saved_bytes(Tagger().fit(words(training), answers(training)), tmp_path) == expected
+    assert saved_bytes(Tagger(tagger.template).fit(training), tmp_path) == expected
+    assert tagger.tag(write_columns(tmp_path / "test.txt", testing)) == tagger.tag(words(testing))
+
+
+def test_options_reach_the_trainer(tagger, training):
+    assert len(Tagger(epochs=2).fit(training).history) == 2
+    for option in ({"seed": 5}, {"lr": 0.01}, {"l2": 7}, {"batch_size": 16}):
+        assert Tagger(**option).fit(training).history[-1].loss != tagger.history[-1].loss
+
+
+def test_tagging_in_parts_changes_nothing(tagger, testing, monkeypatch):
+    data = [[], *testing[:20], [], [], *testing[20:], []]
+    expected = tagger.tag(data)
+    monkeypatch.setattr(pipeline, "_PART_SIZE", 1)
+    assert tagger.tag(data) == expected
+    assert tagger.tag([]) == [] and tagger.tag([[], []]) == [[], []]
+
+
+def test_without_a_b_line_there_are_no_transitions():
+    # After the first token, only the previous label tells the next.
+    data = [[("a", "X"), ("?", "X")], [("b", "Y"), ("?", "Y")]] * 20
+    assert Tagger("U:%x[0,0]\nB").fit(data).evaluate(data).accuracy == 1
+    assert Tagger("U:%x[0,0]").fit(data).evaluate(data).accuracy == 0.75
+
+
+def test_dev_data_keeps_the_best_epoch():
+    # The rare word's label is learned late, and the dev data disagrees with it.
+    data = [[("common", "X")]] * 30 + [[("rare", "Y")]]
+    dev = {"dev": [["rare"]], "dev_labels": [["X"]]}
+    tagger = Tagger("U\nU:%x[0,0]", epochs=200, lr=0.1, l2=0).fit(data, **dev)
+    scores = [epoch.dev.f1 for epoch in tagger.history]
+    assert (max(scores), scores[-1]) == (1, 0)
+    assert tagger.tag([["rare"]]) == [["X"]]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_and_non_ascii_names(duplicate, tmp_path):
+    data = [[("東京", "B-地名"), ("😀", "O"), ("\udc80", ":")]]
+    tagger = duplicate(Tagger("U:%x[0,0|shape]\nB", epochs=3)).fit(data)
+    assert tagger.tag(data) == answers(data)
+    twin = duplicate(tagger)
+    assert repr(twin) == repr(tagger) == "<Tagger: 3 labels, 3 attributes from 1 U lines, on cpu>"
+    twin.save(tmp_path / "モデル é")
+    assert Tagger.load(tmp_path / "モデル é").tag(data) == twin.tag(data) == answers(data)
+
+
+def test_fitting_is_quiet_and_leaves_the_global_generator_alone(training, capsys):
+    state = torch.get_rng_state()
+    Tagger(epochs=1).fit(training)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert capsys.readouterr() == ("", "")
+    Tagger(epochs=2).fit(training, progress=True)
+    assert "epoch 2/2: loss" in capsys.readouterr().err
+
+
+def test_a_failed_fit_keeps_the_old_model(tagger, training, testing, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    expected = tagger.tag(testing)
+    monkeypatch.setattr(fitting, "train_epochs", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tagger.fit([[("a", "X")]])
+    assert tagger.tag(testing) == expected
+
+
+def test_use_before_fitting(tmp_path):
+    tagger = Tagger()
+    assert repr(tagger) == "<Tagger: not fitted, on cpu>" and not hasattr(tagger, "labels")
+    for method in (tagger.tag, tagger.evaluate, tagger.save):
+        with pytest.raises(ValueError, match="call fit, or use Tagger.load"):
+            method(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda t: Tagger().fit([]), "no tokens to train on"),
+        (lambda t: Tagger().fit([[], []], [[], []]), "no tokens to train on"),
+        (lambda t: Tagger().fit([["a"]]), "pass labels"),
+        (lambda t: Tagger().fit("file", [["X"]]), "pass no labels"),
+        (lambda t: Tagger().fit([[("a", "X")]], dev=[["a"]]), r"dev\[0\]\[0\]: 1 column"),
+        (lambda t: Tagger().fit([[("a", "X")]], dev_labels=[["X"]]), "without dev"),
+        (lambda t: Tagger("conll2000").fit([[("a", "X")]]), "column 1 is the label"),
+        (lambda t: Tagger('U:%x[0,0|test("z")]').fit([[("a", "X")]]), "no line matches"),
+        (lambda t: Tagger(epochs=0), "epochs"),
+        (lambda t: Tagger(lr=float("nan")), "lr"),
+        (lambda t: Tagger(device="gpu"), "unknown device 'gpu'"),
+        (lambda t: Tagger(device="cuda:99"), "cuda:99 isn't available"),
+        (lambda t: t.tag([[("a", "b", "c")]]), "3 columns, but the model was trained on 1"),
+        (lambda t: t.evaluate([["a"]]), "1 column, but scoring needs 2"),
+        (lambda t: t.evaluate([]), "no tokens to score"),
+    ],
+)
+def test_mistakes_get_a_clear_error(tagger, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(tagger)
+
+
+def test_raw_text_is_not_taken_for_a_file(tagger):
+    with pytest.raises(FileNotFoundError, match="split it into tokens"):
+        tagger.tag("The cat sat")
+
+
+def test_words_in_the_label_column(monkeypatch):
+    swapped = [[("O", f"word{i}")] for i in range(20_000)]
+    with pytest.warns(UserWarning, match="200 distinct labels.*move the label to the last column"):
+        Tagger(epochs=1).fit(swapped[:200])
+    monkeypatch.delattr(fitting, "collect_attributes")  # the refusal comes before that work
+    with pytest.raises(ValueError, match=r"20,000 distinct labels.* 1\.6 GB.*move the label"):
+        Tagger().fit(swapped)
+    with pytest.raises(ValueError, match=r"2,000 distinct labels.* 16\.0 MB.*move the label"):
+        Tagger().fit(swapped[:2000])
+
+
+@pytest.mark.parametrize(
+    ("available", "message"),
+    [
+        (1_000_000, r"2,000 attributes x 100 labels would need about \d\.\d MB"),
+        (100, "2,000 tokens"),
+    ],
+)
+def test_a_model_too_large_for_memory(monkeypatch, available, message):
+    monkeypatch.setattr(memory, "available_memory", lambda device: available)
+    data = [[(f"word{i}", f"label{i % 100}")] for i in range(2000)]
+    with pytest.raises(MemoryError, match=f"{message}.*smaller template"):
+        Tagger("U:%x[0,0]").fit(data)
+
+
+def test_a_header_line_is_refused(training, tmp_path):
+    file = write_columns(tmp_path / "a.txt", [[("Token", "Label"), *training[0]]])
+    with pytest.raises(ValueError, match="a.txt, line 1: a header"):
+        Tagger().fit(file)
+
+
+def test_a_file_without_blank_lines_warns(training, tmp_path):
+    with pytest.warns(UserWarning, match="is one sequence"):
+        Tagger(epochs=1).fit(write_columns(tmp_path / "a.txt", [sum(training, [])]))
+
+
+@pytest.mark.parametrize(
+    ("folder", "template", "measure", "least"),
+    [
+        ("conll2000", "conll2000", "f1", 0.937),
+        ("wnut17", "default", "f1", 0.116),
+        ("references", "default", "accuracy", 0.97),
+    ],
+)
+def test_scores_on_public_data(data_dir, folder, template, measure, least):
+    tagger = Tagger(template).fit(data_dir / folder / "train.txt")
+    assert getattr(tagger.evaluate(data_dir / folder / "test.txt"), measure) >= least
