@@ -8,7 +8,14 @@
 
 namespace crf::chain::cpu {
 
-// Shared transitions, laid out for both directions.
+// What to take out of `count` scores so that a common offset costs no precision, in every lane.
+template <class Scalar>
+CRF_INLINE Vector<Scalar> offset_of(const Scalar* scores, int count) {
+  const Vector<Scalar> top = Width<Scalar>{count}.max_score(scores);
+  return top == -kInfinity<Scalar> ? Vector<Scalar>{} : top;
+}
+
+// Shared transitions, less their maximum, laid out for both directions.
 template <class Scalar>
 struct ViterbiMatrices {
   PanelMatrix<Scalar> matrix, transposed;
@@ -23,10 +30,11 @@ struct ViterbiMatrices {
 
   void prepare(const Problem<Scalar>& problem) {
     const Width<Scalar> width{problem.labels};
+    const Vector<Scalar> top = offset_of(problem.transitions, width.labels * width.labels);
     matrix.resize(width.labels);
     for (int64_t i = 0; i < width.labels; ++i) {
       for (int j = 0; j < width.padded(); j += kLanes<Scalar>) {
-        simd::store(matrix.at(i, j), width.scores(problem.transitions + i * width.labels, j));
+        simd::store(matrix.at(i, j), width.scores(problem.transitions + i * width.labels, j) - top);
       }
     }
     transposed.assign_transpose(matrix, -kInfinity<Scalar>);
@@ -68,7 +76,7 @@ class GroupViterbi {
  private:
   static CRF_INLINE V finite_or_zero(V top) { return top == -kInfinity<Scalar> ? V{} : top; }
 
-  // delta_t = emissions_t less their maximum, so that a common offset costs no precision.
+  // delta_t = emissions_t less their maximum.
   void load_emissions(int row) {
     const Sequence sequence = group_[row];
     const auto width = width_;
@@ -82,9 +90,11 @@ class GroupViterbi {
       }
     }
     const auto add_boundary = [&](const Scalar* scores, Scalar* delta) {
-      for (int j = 0; scores && j < width.padded(); j += kStep) {
+      if (!scores) return;
+      const V top = offset_of(scores, width.labels);
+      for (int j = 0; j < width.padded(); j += kStep) {
         worst += width.scores(scores, j);
-        simd::store(delta + j, simd::load(delta + j) + width.scores(scores, j));
+        simd::store(delta + j, simd::load(delta + j) + (width.scores(scores, j) - top));
       }
     };
     add_boundary(problem_.start, delta_.at(row, 0));
@@ -122,10 +132,11 @@ class GroupViterbi {
     for (int64_t t = 1; t < group_[0].length; ++t) {
       const Scalar *matrix = matrix_into(problem_, group_[0], t), *before = delta_.at(0, t - 1);
       invalid_[0] |= matrices_.any_invalid(matrix, labels * labels);
+      const V top = offset_of(matrix, labels * labels);
       for (int j = 0; j < width_.padded(); j += kStep) {
-        V best = before[0] + width_.scores(matrix, j);
+        V best = before[0] + (width_.scores(matrix, j) - top);
         for (int i = 1; i < labels; ++i) {
-          best = simd::max(before[i] + width_.scores(matrix + i * labels, j), best);
+          best = simd::max(before[i] + (width_.scores(matrix + i * labels, j) - top), best);
         }
         advance(0, t, j, best);
       }
@@ -156,8 +167,9 @@ class GroupViterbi {
         return simd::load(delta + i) + simd::load(matrices_.transposed.at(next, i));
       });
     }
-    const Scalar* column = matrix_into(problem_, group_[row], t + 1) + next;
-    const auto score = [&](int i) { return delta[i] + column[i * width_.labels]; };
+    const Scalar* matrix = matrix_into(problem_, group_[row], t + 1);
+    const Scalar top = offset_of(matrix, width_.labels * width_.labels)[0];
+    const auto score = [&](int i) { return delta[i] + (matrix[i * width_.labels + next] - top); };
     int best = 0;
     for (int i = 1; i < width_.labels; ++i) best = score(i) > score(best) ? i : best;
     return best;

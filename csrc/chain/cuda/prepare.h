@@ -155,11 +155,13 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
     double shift = double(top) + top_before + top_after;
 
     if constexpr (kFor == Recursion::viterbi) {
+      Scalar matrix_peak = top_before;
       if (problem.per_position && !place.first()) {
         const int64_t offset = problem.matrix_offset(token / layout.padded_length, token);
-        shift += peak_of(problem.transitions + offset, labels * labels);
+        shift += matrix_peak = peak_of(problem.transitions + offset, labels * labels);
       }
-      if (has_peaks) before = nullptr;  // Viterbi takes the transitions as they are
+      if (lane_index() == 0) work.row(slot)[labels] = finite_or_zero(matrix_peak);
+      if (has_peaks) before = nullptr;  // Viterbi takes one peak out of the whole matrix
       top = finite_or_zero(top);
       top_before = finite_or_zero(top_before), top_after = finite_or_zero(top_after);
     }

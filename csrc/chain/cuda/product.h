@@ -14,10 +14,10 @@ inline constexpr int kTileLabels = 512;
 // Calls visit(n, label) for each label that this thread owns.
 template <int Owned, class Visit>
 CRF_DEVICE void for_owned(int labels, const Visit& visit) {
+  const int first = threadIdx.x, left = labels - first;
   CRF_UNROLL
   for (int n = 0; n < Owned; ++n) {
-    const int label = threadIdx.x + n * kTileLabels;
-    if (label < labels) visit(n, label);
+    if (n * kTileLabels < left) visit(n, int64_t(first) + n * kTileLabels);
   }
 }
 
@@ -26,17 +26,20 @@ struct Total {
   static constexpr Scalar kNothing = 0;
   Scalar value = 0;
 
+  static CRF_DEVICE Scalar element(Scalar stored, Scalar) { return stored; }
   CRF_DEVICE void add(Scalar left, Scalar right, int) { value += left * right; }
   CRF_DEVICE void merge(Total later) { value += later.value; }
 };
 
-// Terms come in rising order of index, so the lowest index wins a tie.
+// Terms come in rising order of index, so the lowest index wins a tie. The matrix loses its peak,
+// so that a common offset costs no precision.
 template <class Scalar>
 struct Best {
   static constexpr Scalar kNothing = -kInfinity<Scalar>;
   Scalar value = kNothing;
   int index = 0;
 
+  static CRF_DEVICE Scalar element(Scalar stored, Scalar peak) { return stored - peak; }
   CRF_DEVICE void add(Scalar left, Scalar right, int at) { merge({left + right, at}); }
   CRF_DEVICE void merge(Best later) {
     const bool better = later.value > value;
@@ -63,11 +66,11 @@ class RegisterProduct {
 
   CRF_DEVICE RegisterProduct(int labels, size_t) : labels_(labels) {}
 
-  CRF_DEVICE void load(const Scalar* matrix) {
+  CRF_DEVICE void load(const Scalar* matrix, Scalar peak = 0) {
     CRF_UNROLL
     for (int i = 0; i < Padded; ++i) {
-      column_[i] =
-          i < labels_ && int(threadIdx.x) < labels_ ? matrix[i * labels_ + threadIdx.x] : 0;
+      const bool inside = i < labels_ && int(threadIdx.x) < labels_;
+      column_[i] = inside ? Sum::element(matrix[i * labels_ + threadIdx.x], peak) : 0;
     }
   }
 
@@ -136,14 +139,14 @@ class MemoryProduct {
     resident_ = rows / 4 * 4;
   }
 
-  CRF_DEVICE void load(const Scalar* matrix) {
-    matrix_ = matrix;
+  CRF_DEVICE void load(const Scalar* matrix, Scalar peak = 0) {
+    matrix_ = matrix, peak_ = peak;
     for (int n = threadIdx.x; n < resident_ * labels_; n += blockDim.x) cache()[n] = matrix[n];
   }
 
   template <bool Keyed>
   CRF_DEVICE unsigned apply(const Scalar (&vector)[Owned], Sum (&product)[Owned], unsigned key) {
-    for_owned<Owned>(labels_, [&](int n, int j) { entries()[j] = vector[n]; });
+    for_owned<Owned>(labels_, [&](int n, int64_t j) { entries()[j] = vector[n]; });
     if constexpr (Keyed) {
       key = warp_max(key);
       if (lane_index() == 0) keys()[warp_index()] = key;
@@ -168,12 +171,14 @@ class MemoryProduct {
         product[0].merge(partials()[n * width + column]);
       }
     } else {
-      for_owned<Owned>(labels_, [&](int n, int) { product[n] = Sum{}; });
+      for_owned<Owned>(labels_, [&](int n, int64_t) { product[n] = Sum{}; });
       const Scalar* row = matrix_;
-      CRF_UNROLL_BY(2)
+      CRF_UNROLL_BY(1)
       for (int i = 0; i < labels_; ++i, row += labels_) {
         const Scalar entry = entries()[i];
-        for_owned<Owned>(labels_, [&](int n, int j) { product[n].add(entry, row[j], i); });
+        for_owned<Owned>(labels_, [&](int n, int64_t j) {
+          product[n].add(entry, Sum::element(row[j], peak_), i);
+        });
       }
       sync_block();
     }
@@ -212,12 +217,16 @@ class MemoryProduct {
     for (; i + 4 <= end; i += 4, element += 4 * labels_) {
       const Quad<Scalar> quad = *reinterpret_cast<const Quad<Scalar>*>(entries() + i);
       CRF_UNROLL
-      for (int n = 0; n < 4; ++n) sum.add(quad.at[n], element[n * labels_], i + n);
+      for (int n = 0; n < 4; ++n) {
+        sum.add(quad.at[n], Sum::element(element[n * labels_], peak_), i + n);
+      }
     }
-    for (; i < end; ++i, element += labels_) sum.add(entries()[i], *element, i);
+    for (; i < end; ++i, element += labels_)
+      sum.add(entries()[i], Sum::element(*element, peak_), i);
   }
 
   const Scalar* matrix_ = nullptr;
+  Scalar peak_ = 0;
   int labels_, resident_;
 };
 

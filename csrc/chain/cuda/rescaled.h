@@ -43,7 +43,7 @@ class RescaledSpan {
   CRF_DEVICE double forward(const Scalar* matrix, bool keep) {
     const int64_t begin = span_.begin + span_.opens;
     const double* entry = work_.entries + int64_t(blockIdx.x) * labels_;
-    for_owned<kOwned>(labels_, [&](int n, int j) {
+    for_owned<kOwned>(labels_, [&](int n, int64_t j) {
       u_[n] = span_.opens ? work_.row(span_.begin)[j] : std::exp(Scalar(entry[j]));
       if (span_.opens) work_.row(span_.begin)[labels_ + j] = 0;
     });
@@ -60,7 +60,7 @@ class RescaledSpan {
         [&](int64_t step) {
           Emissions emissions;
           const Scalar* from = work_.row(begin + step);
-          for_owned<kOwned>(labels_, [&](int n, int j) { emissions.at[n] = from[j]; });
+          for_owned<kOwned>(labels_, [&](int n, int64_t j) { emissions.at[n] = from[j]; });
           return emissions;
         },
         [&](int64_t, const Emissions& emissions) {
@@ -73,7 +73,7 @@ class RescaledSpan {
           exponent = product_.template apply<true>(u_, incoming, exponent);
           exponents += exponent;
           const Scalar scale = Exponent<Scalar>::cancel(exponent);
-          for_owned<kOwned>(labels_, [&](int n, int j) {
+          for_owned<kOwned>(labels_, [&](int n, int64_t j) {
             const Scalar emission = emissions.at[n] * scale;
             if (keep) row[j] = emission, row[labels_ + j] = u_[n];
             least = std::fmin(least, incoming[n].value);
@@ -83,7 +83,7 @@ class RescaledSpan {
         });
 
     const double* exit = work_.exits + int64_t(blockIdx.x) * labels_;
-    for_owned<kOwned>(labels_, [&](int n, int j) {
+    for_owned<kOwned>(labels_, [&](int n, int64_t j) {
       b_[n].value = span_.closes || !keep ? 1 : std::exp(Scalar(exit[j]));
     });
     const Scalar mass = normalise(least >= kMassFloor<Scalar> ? 0 : NAN);
@@ -110,7 +110,7 @@ class RescaledSpan {
         [&](int64_t step) {
           Slot slot;
           const Scalar* from = work_.row(last - step);
-          for_owned<kOwned>(labels_, [&](int n, int j) {
+          for_owned<kOwned>(labels_, [&](int n, int64_t j) {
             slot.emissions[n] = from[j], slot.before[n] = from[labels_ + j];
           });
           slot.token = work_.tokens[last - step];
@@ -121,7 +121,7 @@ class RescaledSpan {
           if (int(step) % 64 == 63) normalise(0);  // stops rounding from drifting
           Scalar w[kOwned] = {};
           Scalar* out = gradients.emissions + slot.token * problem.row_stride;
-          for_owned<kOwned>(labels_, [&](int n, int j) {
+          for_owned<kOwned>(labels_, [&](int n, int64_t j) {
             row[j] = w[n] = slot.emissions[n] * b_[n].value;
             out[j] = u_[n] * b_[n].value * marginal_weight + (j == slot.tag ? weight : 0);
             u_[n] = slot.before[n];
@@ -134,9 +134,9 @@ class RescaledSpan {
  private:
   // Scales b so that the marginals u * b sum to 1. Returns what they, and `extra`, summed to.
   CRF_DEVICE Scalar normalise(Scalar extra) {
-    for_owned<kOwned>(labels_, [&](int n, int) { extra += u_[n] * b_[n].value; });
+    for_owned<kOwned>(labels_, [&](int n, int64_t) { extra += u_[n] * b_[n].value; });
     const Scalar mass = block_reduce(extra, Add{}), inverse = 1 / mass;
-    for_owned<kOwned>(labels_, [&](int n, int) { b_[n].value *= inverse; });
+    for_owned<kOwned>(labels_, [&](int n, int64_t) { b_[n].value *= inverse; });
     return mass;
   }
 

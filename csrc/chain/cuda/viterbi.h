@@ -1,5 +1,6 @@
 // The best path: delta_t[j] = max_i (delta_{t-1}[i] + transitions[i, j]) + emissions_t[j], with a
 // back-pointer for each slot and label. Ties go to the lowest label, with or without chunks.
+// A slot's row holds its emissions, and then the peak of the matrix that enters it.
 #pragma once
 
 #include "chain/cuda/chunks.h"
@@ -26,18 +27,21 @@ void viterbi_kernel(Work<Scalar> work, BackPointers pointers, size_t shared_byte
   Scalar delta[kOwned];
   CRF_UNROLL
   for (Scalar& score : delta) score = Best<Scalar>::kNothing;
-  for_owned<kOwned>(labels, [&](int n, int j) {
+  for_owned<kOwned>(labels, [&](int n, int64_t j) {
     delta[n] =
         span.opens ? work.row(span.begin)[j] : work.entries[int64_t(blockIdx.x) * labels + j];
   });
   const auto largest = [&] {
     Scalar top = Best<Scalar>::kNothing;
-    for_owned<kOwned>(labels, [&](int n, int) { top = std::fmax(top, delta[n]); });
+    for_owned<kOwned>(labels, [&](int n, int64_t) { top = std::fmax(top, delta[n]); });
     return block_reduce(top, Max{});
   };
 
   Product product(labels, shared_bytes);
-  if (!work.problem.per_position && begin < span.end) product.load(work.problem.transitions);
+  const auto load_matrix = [&](int64_t slot) {
+    product.load(work.matrix_into(span.sequence, slot), work.row(slot)[labels]);
+  };
+  if (!work.problem.per_position && begin < span.end) load_matrix(begin);
   struct Emissions {
     Scalar at[kOwned] = {};
   };
@@ -48,21 +52,20 @@ void viterbi_kernel(Work<Scalar> work, BackPointers pointers, size_t shared_byte
       [&](int64_t step) {
         Emissions emissions;
         const Scalar* from = work.row(begin + step);
-        for_owned<kOwned>(labels, [&](int n, int j) { emissions.at[n] = from[j]; });
+        for_owned<kOwned>(labels, [&](int n, int64_t j) { emissions.at[n] = from[j]; });
         return emissions;
       },
       [&](int64_t step, const Emissions& emissions) {
         if (int(step) % 16 == 15) {  // keeps delta near zero, where Scalar is finest
           const Scalar top = finite_or_zero(largest());
-          for_owned<kOwned>(labels, [&](int n, int) { delta[n] -= top; });
+          for_owned<kOwned>(labels, [&](int n, int64_t) { delta[n] -= top; });
         }
         if constexpr (Product::kStreams) {
-          if (work.problem.per_position)
-            product.load(work.matrix_into(span.sequence, begin + step));
+          if (work.problem.per_position) load_matrix(begin + step);
         }
         Best<Scalar> best[kOwned];
         product.template apply<false>(delta, best, 0);
-        for_owned<kOwned>(labels, [&](int n, int j) {
+        for_owned<kOwned>(labels, [&](int n, int64_t j) {
           delta[n] = best[n].value + emissions.at[n];
           out[j] = uint16_t(best[n].index);
         });
@@ -76,7 +79,7 @@ void viterbi_kernel(Work<Scalar> work, BackPointers pointers, size_t shared_byte
   if (!span.closes) return;
   const Scalar top = largest();
   float lowest = -float(labels - 1);  // negated, to be found as a maximum
-  for_owned<kOwned>(labels, [&](int n, int j) {
+  for_owned<kOwned>(labels, [&](int n, int64_t j) {
     if (delta[n] == top) lowest = std::fmax(lowest, -float(j));
   });
   lowest = block_reduce(lowest, Max{});
@@ -151,7 +154,7 @@ template <class Scalar>
 class Viterbi {
  public:
   Viterbi(const Queue& queue, const Problem<Scalar>& problem, Arena& arena)
-      : queue_(queue), work_(problem, chunks_for(queue, problem), problem.labels, arena) {
+      : queue_(queue), work_(problem, chunks_for(queue, problem), problem.labels + 1, arena) {
     pointers_.steps = arena.take<uint16_t>(problem.layout.tokens * problem.labels);
     pointers_.origins = arena.take<uint16_t>(work_.chunks > 1 ? work_.spans() * problem.labels : 0);
     pointers_.last_labels = arena.take<int>(problem.layout.sequences);
