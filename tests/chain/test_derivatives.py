@@ -105,6 +105,7 @@ MODES = {
     "vmap": lambda f, x, v: func.vmap(f)(torch.stack([x, v])),
     "vmap_of_grad": lambda f, x, v: func.vmap(func.grad(f))(torch.stack([x, v])),
 }
+MAY_REFUSE = ("third", "jvp_of_jvp")
 OPERATIONS = ["log_partition", "log_likelihood", "marginals", "viterbi"]
 
 
@@ -133,7 +134,9 @@ def test_other_modes_are_right_or_refused(device, mode, operation):
     try:
         actual = differentiate(MODES[mode], packaged, operation, device)
     except RuntimeError:  # NotImplementedError is one.
-        return
+        if mode in MAY_REFUSE:
+            return
+        raise
     assert_right(actual, expected)
 
 

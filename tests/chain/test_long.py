@@ -16,7 +16,6 @@ from .problems import INF, comeback_problem, random_problem
 LENGTH = 1100
 
 KINDS = {
-    "holes": {},
     "gaps_longer_than_a_chunk": {"mask": "runs"},
     "per_position": {"per_position": True},
     "ties": {"ties": True},

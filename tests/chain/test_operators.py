@@ -99,6 +99,17 @@ def test_bad_offsets(call, offsets):
             call(name, **PACKED | {"offsets": torch.tensor(offsets)})
 
 
+@pytest.mark.parametrize("backend", contract.CUDA_BACKENDS)
+@pytest.mark.parametrize(
+    ("offsets", "spoilt"),
+    [([0, 5, 9], [False, True]), ([0, -1, 8], [True, True]), ([0, 2**40, 8], [True, True])],
+)
+def test_offsets_out_of_range_give_nan_where_raising_would_synchronise(call, offsets, spoilt):
+    given = PACKED | {"offsets": torch.tensor(offsets)}
+    assert call("forward_backward", **given)[0].isnan().tolist() == spoilt
+    assert call("viterbi", **given)[1].isnan().tolist() == spoilt
+
+
 def test_weights_and_factor_scale_the_gradients(call):
     problem = random_problem(4, 5, 3)
     weights = contract.uneven_weights(problem)
