@@ -168,7 +168,7 @@ def training_results(
     batch_size: int = 2,
 ) -> list[Tensor]:
     model, batch, tags = _sparse_problem(device, dtype, labels, lengths, valued)
-    settings = Settings(epochs=2, batch_size=batch_size, lr=0.01, l2=0.0, device=str(device))
+    settings = Settings(epochs=2, batch_size=batch_size, lr=0.01, l2=0.1, device=str(device))
     losses = [epoch.loss for epoch in train_epochs(model, batch, tags, settings)]
     return [torch.tensor(losses, dtype=torch.float64), *model.parameters()]
 

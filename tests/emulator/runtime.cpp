@@ -8,7 +8,11 @@
 
 #include "emulator/runtime.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <numeric>
@@ -225,6 +229,16 @@ void run_grid(int64_t blocks, int threads, size_t shared_bytes,
   }
   if (!scheduler.error.empty()) {
     throw std::runtime_error("block " + std::to_string(blockIdx.x) + ": " + scheduler.error);
+  }
+}
+
+void log_launch(const void* kernel) {
+  static const char* const path = std::getenv("EMULATOR_LAUNCH_LOG");
+  Dl_info library;
+  if (!path || !dladdr(kernel, &library)) return;
+  if (std::FILE* file = std::fopen(path, "a")) {
+    std::fprintf(file, "%zx %s\n", size_t(kernel) - size_t(library.dli_fbase), library.dli_fname);
+    std::fclose(file);
   }
 }
 

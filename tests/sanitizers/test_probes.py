@@ -3,24 +3,14 @@
 import pytest
 
 from tests.emulator.recipe import probes_library
-from tests.sanitizers.instrument import REPORTED, run_python, sanitized
+from tests.sanitizers.instrument import REPORTED, run_sanitized
 
 pytestmark = pytest.mark.sanitizers
 
-RUN_PROBES = """
-import sys, torch
-from crf_torch import _native
-from tests.emulator.recipe import probes_library
-from tests.sanitizers.instrument import sanitized
-run = _native.load(sanitized(probes_library(), sys.argv[1])).run
-for name in sys.argv[3:]:
-    run(name, torch.ones(5 * 1024), 1024, int(sys.argv[2]))
-"""
-
 
 def run_probes(sanitizer, *names, shared_bytes=4096):
-    library = sanitized(probes_library(), sanitizer)
-    return run_python(sanitizer, [library], "-c", RUN_PROBES, sanitizer, str(shared_bytes), *names)
+    module = "tests.sanitizers.probe"
+    return run_sanitized(sanitizer, [probes_library()], module, str(shared_bytes), *names)
 
 
 @pytest.mark.parametrize("sanitizer", ["asan", "tsan"])

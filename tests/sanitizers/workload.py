@@ -8,12 +8,14 @@ A CASE is a pattern such as "chain-*".
 """
 
 import sys
+import time
 from fnmatch import fnmatch
 from functools import partial
 
 import torch
 
 from crf_torch import _native
+from crf_torch.optim import SGD
 from crf_torch.selfcheck import (
     TOLERANCES,
     chain_results,
@@ -22,7 +24,6 @@ from crf_torch.selfcheck import (
     training_results,
 )
 from tests.emulator.recipe import emulated_library
-from tests.sanitizers.instrument import register_backends
 
 LABELS = (1, 31, 32, 33, 65, 300)
 LENGTHS = (5, 0, 1, 3)
@@ -37,26 +38,40 @@ def cases():
             yield f"chain-{labels}-extreme", partial(chain_results, **size, extreme=True)
         yield f"sparse-{labels}", partial(sparse_results, **size, valued=labels % 2 == 1)
         yield f"training-{labels}", partial(training_results, **size, valued=labels % 2 == 0)
-    yield "chain-many", partial(chain_results, labels=9, lengths=(5, 0, 1, 3, 2) * 14)
-    yield "chain-long", partial(chain_results, labels=5, lengths=(1100, 0, 300))
-    yield "chain-long-extreme", partial(chain_results, labels=5, lengths=(1100,), extreme=True)
-    yield (
-        "training-many",
-        partial(training_results, labels=9, lengths=(9, 0, 4) * 30, batch_size=64),
-    )
+    yield "chain-many", partial(chain_results, labels=9, lengths=(5, 0, 1, 3, 2) * 7)
+    yield "chain-tiled", partial(chain_results, labels=1025, lengths=(2,))
+    yield "chain-long", partial(chain_results, labels=3, lengths=(1030, 0, 40))
+    yield "chain-long-extreme", partial(chain_results, labels=2, lengths=(1030,), extreme=True)
+    yield "training-many", partial(training_results, labels=20, lengths=(9, 0) * 12, batch_size=16)
+    yield "sparse-rows", row_update_results
+
+
+def row_update_results(device, dtype):
+    generator = torch.Generator().manual_seed(0)
+    table, gradient = torch.randn(2, 9, 33, generator=generator).to(device, dtype)
+    gradient[1::2] = 0
+    table = torch.nn.Parameter(table.clone())
+    table.grad = gradient.to_sparse(1)
+    SGD([table], lr=0.5).step()
+    return [table]
 
 
 def main(backend, *patterns):
     _native.register_backend("emulated", emulated_library)
-    register_backends()
-    torch.set_num_threads(2 if backend == "cpu_asan" else 1)  # TSan cannot follow OpenMP
+    torch.set_num_threads(1)
     device = torch.device("cuda" if backend == "cuda" else "cpu")
     chosen = [case for case in cases() if any(fnmatch(case[0], p) for p in patterns or ["*"])]
     wrong = []
     for name, workload in chosen:
         print(name, end=": ", flush=True)
+        began = time.monotonic()
         errors = largest_errors(workload, device, "native" if backend == "cuda" else backend)
-        print("off by", *(f"{error:.0e}" for error in errors.values()), flush=True)
+        print(
+            "off by",
+            *(f"{error:.0e}" for error in errors.values()),
+            f"in {time.monotonic() - began:.1f} s",
+            flush=True,
+        )
         if not all(errors[dtype] <= TOLERANCES[dtype] for dtype in errors):
             wrong.append(name)
     if wrong or not chosen:

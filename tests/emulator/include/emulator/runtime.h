@@ -30,6 +30,9 @@ struct Site {
 void run_grid(int64_t blocks, int threads, size_t shared_bytes,
               const std::function<void()>& kernel);
 
+// If EMULATOR_LAUNCH_LOG names a file, adds a line with the kernel's offset and its library.
+void log_launch(const void* kernel);
+
 void sync_block(Site site);
 void sync_warp(Site site);
 void* shared_memory();

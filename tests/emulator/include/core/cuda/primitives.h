@@ -84,6 +84,7 @@ struct Grid {
 template <class... Parameters, class... Arguments>
 void launch(const Queue&, Grid grid, void (*kernel)(Parameters...), const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "too many bytes of kernel parameters");
+  if (grid.blocks) emulator::log_launch(reinterpret_cast<const void*>(kernel));
   emulator::run_grid(grid.blocks, grid.threads, grid.shared_bytes, [&] { kernel(arguments...); });
 }
 
