@@ -148,11 +148,11 @@ def _entries(token: Token, where: str, dtype: torch.dtype) -> list[tuple[int, fl
     for attribute, value in entries:
         if not isinstance(attribute, int | Integral):
             raise TypeError(f"{where}: attribute {attribute!r} is not an integer id")
-        if not 0 <= attribute < MAX_ATTRIBUTES:
+        if not 0 <= int(attribute) < MAX_ATTRIBUTES:
             raise ValueError(f"{where}: attribute {attribute} is outside [0, {MAX_ATTRIBUTES})")
         if not isinstance(value, float | Real):
             raise TypeError(f"{where}: the value of attribute {attribute} is {value!r}")
-        if not abs(value) <= largest:
+        if not abs(float(value)) <= largest:
             raise ValueError(f"{where}: the value of attribute {attribute} is {value}, not finite")
     return entries
 

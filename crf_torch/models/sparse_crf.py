@@ -93,7 +93,8 @@ class SparseCRF(nn.Module):
     @torch.no_grad()
     def decode(self, batch: SparseBatch) -> list[list[int]]:
         """The best labels, as one list for each sequence."""
-        return [tags.tolist() for tags in batch.split(self.viterbi(batch).tags.cpu())]
+        tags = self.viterbi(batch).tags.cpu()
+        return [row.tolist() for row in batch.split(tags)]
 
     def _chain(self, batch: SparseBatch) -> Chain:
         return Chain(self.emissions(batch), self.transitions, offsets=batch.sequence_offsets)

@@ -71,8 +71,8 @@ class SGD(torch.optim.Optimizer):
             )
         gradient = gradient.coalesce()
         rows = gradient.indices()[0]
-        missed = self._pay(parameter, rows, decay) if decay or parameter in self.state else None
-        update_rows(parameter, rows, gradient.values(), missed, rate, decay)
+        scales = self._pay(parameter, rows, decay) if decay or parameter in self.state else None
+        update_rows(parameter, rows, gradient.values(), scales, rate, decay)
 
     def _pay(self, parameter: Tensor, rows: Tensor, decay: float) -> Tensor:
         """Books this step's penalty, and returns the rows' factors for the steps that they missed.

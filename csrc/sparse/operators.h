@@ -97,7 +97,6 @@ struct UpdateInputs {
   }
 };
 
-// The plan's three rows are Training's order (with one spare), tokens_before and entries_before.
 struct TrainingInputs {
   Tensor table, transitions, transition_shares;
   BagInputs bags;
@@ -112,8 +111,9 @@ struct TrainingInputs {
     const int64_t columns = checked_matrix(transitions, "transitions").size(1);
     require(columns <= chain::kMaxLabels, "the limit is ", chain::kMaxLabels, " labels, got ",
             columns);
-    require(stride > columns && table.size(0) <= INT32_MAX, "table must have more than ", columns,
-            " columns and at most ", INT32_MAX, " rows, got shape ", shape_of(table));
+    require(stride > columns && table.size(0) >= 1 && table.size(0) <= INT32_MAX,
+            "table must have more than ", columns, " columns, and from 1 to ", INT32_MAX,
+            " rows, got shape ", shape_of(table));
     const ScalarType dtype = table.scalar_type();
     checked(transitions, "transitions", dtype, {columns, columns}, table);
     transition_shares =
@@ -143,8 +143,7 @@ struct TrainingInputs {
 
   template <class Scalar>
   Training<Scalar> training(const Tensor& likelihoods) const {
-    const int64_t* order = pointer<int64_t>(plan);
-    return {
+    Training<Scalar> training{
         .table = {pointer<Scalar>(table), table.size(0), table.size(1), int(transitions.size(0))},
         .transitions = pointer<Scalar>(transitions),
         .transition_shares = pointer<Scalar>(transition_shares),
@@ -155,10 +154,9 @@ struct TrainingInputs {
         .likelihoods = pointer<Scalar>(likelihoods),
         .count = count(),
         .batch_size = batch_size,
-        .order = order,
-        .tokens_before = order + count() + 1,
-        .entries_before = order + 2 * (count() + 1),
         .schedule = pointer<double>(schedule)};
+    training.use_plan(pointer<int64_t>(plan));
+    return training;
   }
 };
 

@@ -59,6 +59,12 @@ struct Training {
   const int64_t* entries_before = nullptr;  // [count + 1]
   const double* schedule = nullptr;         // [steps, 2]
 
+  // A plan is those first three arrays, each of count + 1 elements.
+  void use_plan(const int64_t* plan) {
+    order = plan;
+    tokens_before = order + count + 1;
+    entries_before = tokens_before + count + 1;
+  }
   int64_t steps() const { return ceil_div(count, batch_size); }
   int64_t step_begin(int64_t step) const { return step < steps() ? step * batch_size : count; }
   double rate(int64_t step) const { return schedule[2 * step]; }

@@ -1,0 +1,55 @@
+"""Seeded corpora and models, and a dense statement of the bag sum that shares no code with it."""
+
+import torch
+
+from crf_torch import SparseBatch, SparseCRF
+
+RAGGED = (3, 0, 1, 9, 5, 2, 7, 4, 6, 1, 8)
+TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
+
+
+def random_batch(lengths=RAGGED, *, attributes=30, most=5, valued=False, seed=0):
+    """Tokens hold 0 to `most` attributes. Low ids are frequent, and the last id never occurs."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = torch.randint(most + 1, (sum(lengths),), generator=generator)
+    entries = int(sizes.sum())
+    ids = (torch.rand(entries, generator=generator) ** 3 * (attributes - 1)).int()
+    values = torch.randn(entries, generator=generator).double() if valued else None
+    offsets = torch.cat([torch.tensor([0]), sizes.cumsum(0)])
+    return SparseBatch(ids, offsets, torch.tensor([0, *lengths]).cumsum(0), values)
+
+
+def random_labels(batch, labels, seed=0):
+    return torch.randint(labels, (batch.num_tokens,), generator=torch.Generator().manual_seed(seed))
+
+
+def random_scores(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).double()
+
+
+def random_model(attributes, labels, dtype=torch.float64, **options):
+    model = SparseCRF(attributes, labels, **options).to(dtype)
+    with torch.no_grad():
+        for seed, parameter in enumerate(model.parameters()):
+            parameter.copy_(random_scores(*parameter.shape, seed=seed) / 2)
+    return model
+
+
+def design_matrix(batch, attributes):
+    """[tokens, attributes], in float64: the scores are this times the weights."""
+    ids, offsets = batch.attributes.tolist(), batch.token_offsets.tolist()
+    values = [1.0] * len(ids) if batch.values is None else batch.values.tolist()
+    matrix = [[0.0] * attributes for _ in range(batch.num_tokens)]
+    for token, row in enumerate(matrix):
+        for entry in range(offsets[token], offsets[token + 1]):
+            row[ids[entry]] += values[entry]
+    return torch.tensor(matrix, dtype=torch.float64).reshape(-1, attributes)
+
+
+def assert_close(actual, expected, dtype=torch.float64):
+    """Relative to the largest expected value."""
+    expected = expected.detach().cpu().double()
+    size = max(1.0, expected.abs().max().item()) if expected.numel() else 1.0
+    torch.testing.assert_close(
+        actual.detach().cpu().double(), expected, rtol=0, atol=TOLERANCE[dtype] * size
+    )
