@@ -18,6 +18,9 @@ from crf_torch.chain.inputs import Chain
 # What the forward_backward operator is asked for.
 VALUES_ONLY, EMISSION_GRADIENT, ALL_GRADIENTS = range(3)
 
+# An upstream gradient is batched under torch.autograd.grad(is_grads_batched=True).
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
 _Gradients = tuple[Tensor | None, ...]
 
 
@@ -59,13 +62,12 @@ class Value(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:
         # Handing the tensors over spares autograd a copy; a second backward computes them anew.
         gradients, ctx.gradients = ctx.gradients, None
-        plain = not needs_reference() and not torch.is_grad_enabled()
+        operators, factor, reduce, time_major = ctx.settings
+        plain = not (needs_reference() or torch.is_grad_enabled() or _is_batched(upstream))
         if plain and gradients is not None:
-            if not upstream.is_cpu or upstream.item() != 1:
-                torch._foreach_mul_([each for each in gradients if each is not None], upstream)
+            operators.scale_.default(upstream, *gradients)
             return None, None, None, *gradients
 
-        operators, factor, reduce, time_major = ctx.settings
         *inputs, tags = ctx.saved_tensors
         chain = Chain._make((*inputs, time_major))
         if plain:

@@ -69,6 +69,16 @@ def viterbi(chain: Chain) -> Paths:
     return Paths(*operators.viterbi.default(*chain))
 
 
+def best_tags(chain: Chain) -> Tensor:
+    """The tags of `viterbi`, with nothing recorded for autograd."""
+    chain = checked(chain)
+    operators = _operators(chain)
+    if operators is None:
+        with torch.no_grad():
+            return reference.viterbi(chain).tags
+    return operators.viterbi.default(*chain)[0]
+
+
 def _evaluate(chain: Chain, objective: Objective) -> Tensor:
     operators = _operators(chain)
     if operators is None:

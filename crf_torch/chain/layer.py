@@ -82,10 +82,10 @@ class CRF(nn.Module):
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """Each sequence's best path, as a list of the tags at its live positions."""
-        with torch.no_grad():
-            tags = inference.viterbi(self._chain(emissions, mask)).tags
-        rows = tags.cpu().numpy() if self.batch_first else tags.cpu().numpy().T
-        if mask is None:
+        rows = inference.best_tags(self._chain(emissions, mask)).numpy(force=True)
+        if not self.batch_first:
+            rows = rows.T
+        if mask is None or rows.min(initial=0) == 0:
             return rows.tolist()
         live = rows != IGNORED_TAG
         flat, ends = rows[live].tolist(), live.sum(1).cumsum().tolist()

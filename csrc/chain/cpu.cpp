@@ -64,6 +64,20 @@ std::tuple<Tensor, Tensor> best_paths(Tensor emissions, Tensor transitions, Opti
   return {tags, scores};
 }
 
+void scale(Tensor factor, OptionalTensor emissions, OptionalTensor transitions,
+           OptionalTensor start, OptionalTensor end) {
+  with_scalar(factor.scalar_type(), [&]<class Scalar>(Scalar) {
+    const auto arrays = arrays_to_scale<Scalar>(factor, {emissions, transitions, start, end});
+    const Scalar by = *pointer<Scalar>(factor);
+    for (int n = 0; by != 1 && n < 4; ++n) {
+      Scalar* const data = arrays.data[n];
+      torch::stable::parallel_for(0, arrays.sizes[n], 1 << 16, [=](int64_t first, int64_t last) {
+        std::for_each(data + first, data + last, [by](Scalar& value) { value *= by; });
+      });
+    }
+  });
+}
+
 }  // namespace
 
 CRF_LIBRARY(library) { define_operators(library); }
@@ -71,6 +85,7 @@ CRF_LIBRARY(library) { define_operators(library); }
 CRF_LIBRARY_IMPL(CPU, library) {
   library.impl("forward_backward", TORCH_BOX(&forward_backward));
   library.impl("viterbi", TORCH_BOX(&best_paths));
+  library.impl("scale_", TORCH_BOX(&scale));
 }
 
 }  // namespace crf::chain::cpu

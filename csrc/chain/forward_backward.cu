@@ -1,5 +1,6 @@
-// The chain's forward_backward operator on CUDA, and the library's schemas.
+// The chain's forward_backward and scale_ operators on CUDA, and the library's schemas.
 #include "chain/cuda/forward_backward.h"
+#include "chain/cuda/scale.h"
 #include "chain/operators.h"
 #include "core/cuda/binding.h"
 
@@ -25,12 +26,22 @@ ValuesAndGradients values_and_gradients(Tensor emissions, Tensor transitions, Op
   });
 }
 
+void scale(Tensor factor, OptionalTensor emissions, OptionalTensor transitions,
+           OptionalTensor start, OptionalTensor end) {
+  const DeviceScope scope(factor);
+  with_scalar(factor.scalar_type(), [&]<class Scalar>(Scalar) {
+    scale_arrays(scope.queue, arrays_to_scale<Scalar>(factor, {emissions, transitions, start, end}),
+                 pointer<Scalar>(factor));
+  });
+}
+
 }  // namespace
 
 CRF_LIBRARY(library) { define_operators(library); }
 
 CRF_CUDA_LIBRARY_IMPL(library) {
   library.impl("forward_backward", TORCH_BOX(&values_and_gradients));
+  library.impl("scale_", TORCH_BOX(&scale));
 }
 
 }  // namespace crf::chain::cuda

@@ -1,6 +1,7 @@
 // The chain operators' schemas, argument checks and outputs, the same on every device.
 #pragma once
 
+#include <array>
 #include <tuple>
 
 #include "chain/problem.h"
@@ -14,12 +15,16 @@ namespace crf::chain {
 
 // forward_backward returns factor * values, summed if `reduce`, and the gradients that `wanted`
 // asks for, of sum(factor * weights * values). See Gradients in problem.h.
+// scale_ multiplies those gradients by a 0-d tensor, in one call, and does nothing if it is 1.
 template <class Library>
 void define_operators(Library& library) {
   library.def("forward_backward(" CRF_CHAIN_SCHEMA
               ", Tensor? tags, Tensor? weights, float factor, bool reduce, int wanted)"
               " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)");
   library.def("viterbi(" CRF_CHAIN_SCHEMA ") -> (Tensor, Tensor)");
+  library.def(
+      "scale_(Tensor factor, Tensor(a!)? emissions, Tensor(b!)? transitions,"
+      " Tensor(c!)? start, Tensor(d!)? end) -> ()");
 }
 
 enum Wanted : int64_t { kValuesOnly = 0, kEmissionGradient = 1, kAllGradients = 2 };
@@ -129,5 +134,20 @@ class Outputs {
   OptionalTensor weights_, emissions_, transitions_, start_, end_;
   double factor_;
 };
+
+template <class Scalar>
+Arrays<Scalar> arrays_to_scale(const Tensor& factor, const std::array<OptionalTensor, 4>& tensors) {
+  require(factor.dim() == 0, "factor must have no dimensions, got shape ", shape_of(factor));
+  Arrays<Scalar> arrays;
+  for (int n = 0; n < 4; ++n) {
+    if (!tensors[n]) continue;
+    require(tensors[n]->is_contiguous(), "a gradient to scale must be contiguous");
+    checked(*tensors[n], "a gradient to scale", factor.scalar_type(), shape_of(*tensors[n]),
+            factor);
+    arrays.data[n] = pointer<Scalar>(tensors[n]);
+    arrays.sizes[n] = tensors[n]->numel();
+  }
+  return arrays;
+}
 
 }  // namespace crf::chain

@@ -59,6 +59,13 @@ struct Gradients {
   }
 };
 
+// The four gradients as flat arrays. An absent one has size 0.
+template <class Scalar>
+struct Arrays {
+  Scalar* data[4] = {};
+  int64_t sizes[4] = {};
+};
+
 // A sequence's value, from its log Z and the score of its gold path. Rounding never makes a
 // likelihood positive.
 CRF_HOST_DEVICE double sequence_value(bool has_tags, double gold, double log_z) {

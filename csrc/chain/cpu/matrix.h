@@ -34,7 +34,13 @@ struct MaxPlus {
   }
   template <class V>
   static CRF_INLINE V multiply(V a, V b) {
+#ifdef __FMA__  // a * 1 + b is the same sum, on units that the maxima leave idle
+    V one = simd::broadcast(simd::ElementOf<V>(1));
+    asm("" : "+v"(one));
+    return a * one + b;
+#else
     return a + b;
+#endif
   }
 };
 
@@ -108,6 +114,7 @@ CRF_INLINE void with_count(int count, const Body& body) {
   body(std::integral_constant<int, Most>{});
 }
 
+// Calls finish(row, v, sum) on each vector of one tile.
 template <class Ring, int Rows, int Vectors, class Scalar, class Finish>
 CRF_INLINE void multiply_tile(LeftFactor<Scalar> left, RightFactor<Scalar> right, int depth,
                               int panel, const Finish& finish) {
@@ -144,9 +151,20 @@ CRF_INLINE void multiply_tile(LeftFactor<Scalar> left, RightFactor<Scalar> right
   }
 #pragma GCC unroll 16
   for (int n = 0; n < Rows * Vectors; ++n) {
-    finish(n / Vectors, (panel * kPanel + n % Vectors) * kLanes<Scalar>,
-           sums[0][n / Vectors][n % Vectors]);
+    finish(n / Vectors, n % Vectors, sums[0][n / Vectors][n % Vectors]);
   }
+}
+
+// Out of line, a full tile has all the registers to itself, and is compiled once for all callers.
+template <class Ring, int Rows, class Scalar>
+__attribute__((noinline)) void multiply_panel(const LeftFactor<Scalar>& left,
+                                              const RightFactor<Scalar>& right, int depth,
+                                              int panel, int vectors, Vector<Scalar>* out) {
+  with_count<kPanel>(vectors, [&](auto count) CRF_INLINE_LAMBDA {
+    multiply_tile<Ring, Rows, count>(left, right, depth, panel,
+                                     [&](int row, int v, Vector<Scalar> sum)
+                                         CRF_INLINE_LAMBDA { out[v * Rows + row] = sum; });
+  });
 }
 
 // Calls finish(row, column, vector) on each vector of left[Rows, depth] * right[depth, width].
@@ -154,12 +172,21 @@ template <class Ring, int Rows, class Scalar, int Fixed, class Finish>
 CRF_INLINE void multiply(LeftFactor<Scalar> left, RightFactor<Scalar> right, int depth,
                          Width<Scalar, Fixed> width, const Finish& finish) {
   if constexpr (Fixed > 0) {
-    multiply_tile<Ring, Rows, Fixed>(left, right, depth, 0, finish);
+    multiply_tile<Ring, Rows, Fixed>(left, right, depth, 0,
+                                     [&](int row, int v, Vector<Scalar> sum) CRF_INLINE_LAMBDA {
+                                       finish(row, v * kLanes<Scalar>, sum);
+                                     });
   } else {
-    for (int panel = 0; panel * kPanel < width.vectors(); ++panel) {
-      with_count<kPanel>(width.vectors() - panel * kPanel, [&](auto vectors) CRF_INLINE_LAMBDA {
-        multiply_tile<Ring, Rows, vectors>(left, right, depth, panel, finish);
-      });
+    for (int first = 0; first < width.vectors(); first += kPanel) {
+      const int vectors = std::min(width.vectors() - first, kPanel);
+      Vector<Scalar> sums[kPanel * Rows];
+      multiply_panel<Ring, Rows>(left, right, depth, first / kPanel, vectors, sums);
+      for (int v = 0; v < vectors; ++v) {
+#pragma GCC unroll 4
+        for (int row = 0; row < Rows; ++row) {
+          finish(row, (first + v) * kLanes<Scalar>, sums[v * Rows + row]);
+        }
+      }
     }
   }
 }

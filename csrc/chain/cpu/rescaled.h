@@ -224,6 +224,10 @@ class Rescaled {
     for (int j = 0; j < width_.padded(); j += kStep) {
       simd::store_first(out + j, width_.labels - j, simd::load(marginals + j) * weight);
     }
+    if (Fixed == 0 && t >= 2) {  // the hardware is slow to foresee rows that run backwards
+      const Scalar* soon = sink.states + group_[row].tokens[t - 2] * problem_.row_stride;
+      for (int j = 0; j < width_.labels; j += 64 / sizeof(Scalar)) __builtin_prefetch(soon + j, 1);
+    }
   }
 
   template <int Rows>
