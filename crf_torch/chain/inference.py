@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,11 +23,30 @@ from crf_torch.chain.inputs import (
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
+
+def _outside_compiled_graphs(
+    function: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, _Result]:
+    """torch.compiler.disable, without importing Dynamo until something is being compiled."""
+
+    @wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@_outside_compiled_graphs
 def log_partition(chain: Chain) -> Tensor:
     return _evaluate(checked(chain), Objective(None, 1.0, False))
 
 
+@_outside_compiled_graphs
 def log_likelihood(
     chain: Chain,
     tags: Tensor,
@@ -49,6 +70,7 @@ def log_likelihood(
     return value
 
 
+@_outside_compiled_graphs
 def marginals(chain: Chain) -> Tensor:
     chain = checked(chain)
     operators = _operators(chain)
@@ -59,6 +81,7 @@ def marginals(chain: Chain) -> Tensor:
     return autograd.native_marginals(operators, chain)
 
 
+@_outside_compiled_graphs
 def viterbi(chain: Chain) -> Paths:
     chain = checked(chain)
     operators = _operators(chain)
@@ -69,6 +92,7 @@ def viterbi(chain: Chain) -> Paths:
     return Paths(*operators.viterbi.default(*chain))
 
 
+@_outside_compiled_graphs
 def best_tags(chain: Chain) -> Tensor:
     """The tags of `viterbi`, with nothing recorded for autograd."""
     chain = checked(chain)

@@ -185,3 +185,21 @@ def test_a_used_layer_can_be_copied_and_pickled(device):
     expected = layer.decode(emissions, problem.mask.to(device))
     for clone in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert clone.decode(emissions, problem.mask.to(device)) == expected
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_a_compiled_model_runs_the_layer_outside_its_graph():
+    layer = CRF(5, batch_first=True)
+    emissions = torch.randn(2, 7, 5, requires_grad=True)
+    tags = torch.randint(5, (2, 7))
+
+    def step(emissions):
+        return layer.loss(emissions * 2, tags), layer.decode(emissions)
+
+    (loss, paths), (expected, expected_paths) = (
+        torch.compile(step, backend="eager")(emissions),
+        step(emissions),
+    )
+    assert paths == expected_paths
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(v, emissions) for v in (loss, expected)))
