@@ -92,7 +92,7 @@ class CRF(nn.Module):
         return [flat[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
 
     def _chain(self, emissions: Tensor, mask: Tensor | None) -> Chain:
-        shape = getattr(emissions, "shape", ())
+        shape: tuple[int, ...] = getattr(emissions, "shape", ())
         if len(shape) == 3 and shape[2] != self.num_tags:
             raise ValueError(
                 f"the last dimension of emissions must be num_tags, {self.num_tags}, got {shape[2]}"
