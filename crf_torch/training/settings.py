@@ -9,8 +9,8 @@ from numbers import Integral, Real
 import torch
 
 #                 epochs, batch size
-_CPU_DEFAULTS = (10, 16)
-_GPU_DEFAULTS = (20, 128)
+_CPU_DEFAULTS = (15, 16)
+_GPU_DEFAULTS = (30, 128)
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
 _FEWEST_STEPS = 100
 
@@ -26,7 +26,7 @@ class Settings:
 
     epochs: int | None = None
     batch_size: int | None = None
-    lr: float = 0.3
+    lr: float = 0.2
     l2: float = 0.15
     damping: bool = True
     seed: int = 0

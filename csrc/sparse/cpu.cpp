@@ -54,8 +54,7 @@ Tensor bag_sum(Tensor weight, Tensor attributes, Tensor token_offsets, OptionalT
       constexpr int64_t kTokens = 256;  // wide rows take several passes; keep those in cache
       for (int64_t first = begin; first < end; first += kTokens) {
         const int64_t count = std::min(kTokens, end - first);
-        sum_bags(bags.slice(first, count), table, out + first * table.columns,
-                 bags.offsets[first + count]);
+        sum_bags(bags.slice(first, count), table, out + first * table.columns);
       }
     });
     return scores;
@@ -78,7 +77,7 @@ Tensor bag_spread(Tensor per_token, Tensor attributes, Tensor token_offsets, Opt
       std::fill(table.row(begin), table.row(end), Scalar(0));
       spread_bags(
           bags, source, table, [=](int32_t row) { return row >= begin && row < end; },
-          [](int32_t) { return Scalar(1); });
+          [](int32_t) { return Scalar(1); }, kLookahead);
     });
   });
   return sums;

@@ -12,7 +12,8 @@ namespace crf::sparse::cpu {
 inline constexpr int kVectorBytes = std::min(simd::kBytes, 32);
 inline constexpr int kMostVectors = 8;
 // Entries between asking for a row and reading it: enough to cover a miss to memory.
-inline constexpr int64_t kLookahead = 64;
+inline constexpr int64_t kLookahead = 48;
+inline constexpr int kToFirstCache = 3, kToSecondCache = 2;  // for __builtin_prefetch
 
 // A run of columns held in Count vectors. The last one ends with the run, so it may overlap the
 // one before, and a row of any width needs no masks.
@@ -56,12 +57,13 @@ struct Columns {
     for (int n = 0; n < Count; ++n) sum.vectors[n] += factor * values.vectors[n];
     store(row, sum);
   }
+  template <int Locality>
   CRF_INLINE void prefetch(const Scalar* row) const {
 #pragma GCC unroll 4
     for (int at = 0; at < (Count - 1) * Lanes; at += 64 / sizeof(Scalar)) {
-      __builtin_prefetch(row + begin + at);
+      __builtin_prefetch(row + begin + at, 0, Locality);
     }
-    __builtin_prefetch(row + end - 1);
+    __builtin_prefetch(row + end - 1, 0, Locality);
   }
 };
 
@@ -87,17 +89,16 @@ void for_each_run(int width, const Visit& visit) {
 }
 
 // scores[t] = sum of value * table[attribute] over the entries of token t.
-// `next_entry` is where the caller will go on, so that the lookahead can run past these bags.
 template <class Scalar>
-void sum_bags(const Bags<Scalar> bags, const Table<Scalar> table, Scalar* scores,
-              int64_t next_entry) {
-  const int64_t end = bags.offsets[bags.tokens], jump = next_entry - end;
+void sum_bags(const Bags<Scalar> bags, const Table<Scalar> table, Scalar* scores) {
+  const int64_t end = bags.offsets[bags.tokens];
   for_each_run<Scalar>(table.columns, [=](const auto columns) {
     for (int64_t t = 0, entry = bags.offsets[0]; t < bags.tokens; ++t) {
       typename decltype(columns)::Values sum{};
       for (const int64_t stop = bags.offsets[t + 1]; entry < stop; ++entry) {
-        const int64_t ahead = entry + kLookahead + (entry + kLookahead < end ? 0 : jump);
-        if (ahead < bags.entries) columns.prefetch(table.row(bags.attributes[ahead]));
+        if (entry + kLookahead < end) {
+          columns.template prefetch<kToFirstCache>(table.row(bags.attributes[entry + kLookahead]));
+        }
         columns.add(sum, bags.value(entry), table.row(bags.attributes[entry]));
       }
       columns.store(scores + t * table.columns, sum);
@@ -106,14 +107,19 @@ void sum_bags(const Bags<Scalar> bags, const Table<Scalar> table, Scalar* scores
 }
 
 // table[attribute] += factor(attribute) * value * per_token[t] for every entry whose attribute is
-// `wanted`, in the entries' order.
+// `wanted`, in the entries' order. Meanwhile it fetches the rows of the entries from `fetch_from`
+// on: in training these rows are cached, so that is the time to bring in the next step's.
 template <class Scalar, class Wanted, class Factor>
 void spread_bags(const Bags<Scalar> bags, const Scalar* per_token, const Table<Scalar> table,
-                 const Wanted wanted, const Factor factor) {
+                 const Wanted wanted, const Factor factor, int64_t fetch_from) {
+  const int64_t ahead = fetch_from - bags.offsets[0], fetch_end = bags.entries - ahead;
   for_each_run<Scalar>(table.columns, [=](const auto columns) {
     for (int64_t t = 0, entry = bags.offsets[0]; t < bags.tokens; ++t) {
       const auto values = columns.load(per_token + t * table.columns);
       for (const int64_t stop = bags.offsets[t + 1]; entry < stop; ++entry) {
+        if (entry < fetch_end) {
+          columns.template prefetch<kToSecondCache>(table.row(bags.attributes[entry + ahead]));
+        }
         const int32_t attribute = bags.attributes[entry];
         if (!wanted(attribute)) continue;
         columns.add_to(table.row(attribute), factor(attribute) * bags.value(entry), values);

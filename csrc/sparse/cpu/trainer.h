@@ -101,25 +101,26 @@ class Trainer {
     for (int64_t n = training_.step_begin(step); n < training_.step_begin(step + 1); ++n) {
       const int64_t index = training_.order[n];
       sequences.push_back({n, corpus.tokens_before(index), corpus.length(index)});
-      __builtin_prefetch(training_.bags.offsets + sequences.back().first_token);
+      prefetch(training_.bags.offsets + corpus.tokens_before(index), corpus.length(index) + 1);
     }
     std::sort(sequences.begin(), sequences.end(), [](const Sequence& a, const Sequence& b) {
       return a.length != b.length ? a.length > b.length : a.position < b.position;
     });
   }
 
-  // Sequence n of this step, counting on into the next step.
-  Sequence sequence_ahead(size_t n) const {
-    if (n < sequences_.size()) return sequences_[n];
-    n -= sequences_.size();
-    return n < upcoming_.size() ? upcoming_[n] : Sequence{};
+  // Shuffled sequences lie far apart, so the work on each fetches what its successor will need:
+  // the sequence of the same rank in the next step, which has about the same length.
+  Bags<Scalar> successor_of(const Sequence& sequence) const {
+    const size_t rank = &sequence - sequences_.data();
+    if (rank >= upcoming_.size()) return training_.bags.slice(training_.bags.tokens, 0);
+    return training_.bags.slice(upcoming_[rank].first_token, upcoming_[rank].length);
   }
 
   template <class Element>
   static void prefetch(const Element* begin, int64_t count) {
     const int64_t bytes = std::min<int64_t>(count * sizeof(Element), 4096);
     for (int64_t at = 0; at < bytes; at += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(begin) + at);
+      __builtin_prefetch(reinterpret_cast<const char*>(begin) + at, 0, kToSecondCache);
     }
   }
 
@@ -134,15 +135,11 @@ class Trainer {
     }
     grow(part.scores, part.offsets.back() * stride);
     for (int64_t n = 0; n < count; ++n) {
-      // Shuffled sequences lie far apart: fetch offsets three ahead, and attributes two ahead.
-      const Sequence third = sequence_ahead(first + n + 3), second = sequence_ahead(first + n + 2);
-      prefetch(bags.offsets + third.first_token, third.length + 1);
-      const int64_t* offsets = bags.offsets + second.first_token;
-      prefetch(bags.attributes + offsets[0], offsets[second.length] - offsets[0]);
       const Sequence& sequence = part.sequences[n];
       sum_bags(bags.slice(sequence.first_token, sequence.length), training_.table.with_padding(),
-               part.scores.data() + part.offsets[n] * stride,
-               bags.offsets[sequence_ahead(first + n + 1).first_token]);
+               part.scores.data() + part.offsets[n] * stride);
+      const Bags<Scalar> next = successor_of(sequence);
+      prefetch(next.attributes + next.offsets[0], next.offsets[next.tokens] - next.offsets[0]);
     }
   }
 
@@ -198,7 +195,8 @@ class Trainer {
           training_.bags.slice(sequence.first_token, sequence.length),
           part.gradients.data() + part.offsets[n] * table.stride, table.with_padding(),
           [](int32_t) { return true; },
-          [=](int32_t attribute) { return rate * table.rate_share(attribute); });
+          [=](int32_t attribute) { return rate * table.rate_share(attribute); },
+          successor_of(sequence).offsets[0]);
     }
   }
 
