@@ -21,8 +21,14 @@ ROOT = Path(__file__).resolve().parents[2]
 REPORTED = 86  # the exit status of a process that a sanitizer stopped
 
 _FLAGS = {
-    "asan": ("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
-    "tsan": ("-fsanitize=thread",),
+    "asan": (
+        "-fsanitize=address,undefined",
+        "-fno-sanitize-recover=all",
+        # Unrolled kernels with every check inline take minutes to compile.
+        "-Og",
+        "--param=asan-instrumentation-with-call-threshold=100",
+    ),
+    "tsan": ("-fsanitize=thread", "-O1"),
 }
 _OPTIONS = {
     "ASAN_OPTIONS": f"exitcode={REPORTED}:detect_leaks=0:allocator_may_return_null=1",
@@ -41,7 +47,7 @@ def sanitized(library, sanitizer, csrc=CSRC):
     return library._replace(
         sources=tuple(map(moved, library.sources)),
         include_dirs=tuple(map(moved, library.include_dirs)),
-        compile_flags=(*library.compile_flags, "-O1", "-g1", "-fno-omit-frame-pointer", *flags),
+        compile_flags=(*library.compile_flags, "-g1", "-fno-omit-frame-pointer", *flags),
         link_flags=(*library.link_flags, *flags),
     )
 

@@ -30,34 +30,30 @@ class Fault(NamedTuple):
     case: str
 
     @property
-    def subject(self):
-        return self.case.split("-")[0]
-
-    @property
     def is_cuda(self):
         return "/cuda/" in self.file
 
 
 FAULTS = {
     "dropped-block-barrier": Fault(
-        "core/cuda/reduce.h", "sync_block();", "if (!FAULT) sync_block();", "tsan", "chain-33"
+        "core/cuda/reduce.h", "sync_block();", "if (!FAULT) sync_block();", "tsan", "training-33"
     ),
     "dropped-warp-barrier": Fault(
-        "chain/cuda/product.h", "sync_warp();", "if (!FAULT) sync_warp();", "tsan", "chain-31"
+        "chain/cuda/product.h", "sync_warp();", "if (!FAULT) sync_warp();", "tsan", "training-31"
     ),
     "read-past-the-table": Fault(
         "sparse/cuda/bag_sum.h",
         "table.row(wanted)[column]",
         "table.row(wanted)[column + FAULT]",
         "asan",
-        "sparse-33",
+        "training-33",
     ),
     "read-past-the-attributes-on-the-cpu": Fault(
         "sparse/cpu/rows.h",
         "bags.attributes[entry]",
         "bags.attributes[entry + FAULT]",
         "asan",
-        "sparse-33",
+        "training-33",
     ),
 }
 
@@ -78,7 +74,7 @@ def faulty_csrc(tmp_path_factory):
 def test_the_fault_is_reported_only_when_it_is_on(faulty_csrc, name):
     fault = FAULTS[name]
     recipe = emulated_library if fault.is_cuda else recipes.cpu_library
-    libraries = [recipe(subject) for subject in {"chain", fault.subject}]
+    libraries = [recipe("sparse")]  # the trainer holds the chain's kernels too
     arguments = ["tests.sanitizers.workload", "emulated" if fault.is_cuda else "native", fault.case]
     off, on = (
         run_sanitized(

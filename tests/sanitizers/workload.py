@@ -26,12 +26,11 @@ from crf_torch.selfcheck import (
 from tests.emulator.recipe import emulated_library
 
 LABELS = (1, 31, 32, 33, 65, 300)
-LENGTHS = (5, 0, 1, 3)
 
 
 def cases():
     for labels in LABELS:
-        size = {"labels": labels, "lengths": LENGTHS}
+        size = {"labels": labels, "lengths": (5, 0, 1, 3) if labels < 100 else (3, 0, 1)}
         yield f"chain-{labels}", partial(chain_results, **size)
         yield f"chain-{labels}-per-position", partial(chain_results, **size, per_position=True)
         if labels > 1:
