@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import warnings
 from typing import Any
@@ -32,17 +33,28 @@ def write_result(text: str) -> None:
 
 def start_torch(threads: int | None) -> None:
     if "torch" not in sys.modules:
-        # Its objects live as long as the process. Collections that walk them, during the import
-        # and at exit, take longer than training on a small corpus.
-        gc.disable()
-        import torch
-
-        gc.freeze()
-        gc.enable()
+        _import_torch()
     import torch
 
     if threads is not None:
         torch.set_num_threads(threads)
+
+
+def _import_torch() -> None:
+    # Parts of the import swallow KeyboardInterrupt, so Ctrl-C is held back until it is over.
+    interrupts = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    # Torch's objects live as long as the process. Collections that walk them, during the import
+    # and at exit, take longer than training on a small corpus.
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+        signal.signal(signal.SIGINT, previous)
+    if interrupts:
+        signal.raise_signal(signal.SIGINT)
 
 
 class Program(click.Group):

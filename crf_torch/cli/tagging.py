@@ -72,8 +72,8 @@ def train(
     start_torch(threads)
     from crf_torch.data.columns import read_columns
     from crf_torch.data.presets import template_file
+    from crf_torch.tagger.checks import usable_device
     from crf_torch.tagger.fitting import Fitting, training_options
-    from crf_torch.tagger.limits import usable_device
     from crf_torch.tagger.model_file import save_model
     from crf_torch.tagger.output import check_output
 
@@ -119,7 +119,7 @@ def tag(model: str, file: str, encoding: str, device: str, threads: int | None) 
     """
     start_torch(threads)
     from crf_torch.data.columns import format_columns, read_columns
-    from crf_torch.tagger.limits import usable_device
+    from crf_torch.tagger.checks import usable_device
     from crf_torch.tagger.model_file import load_model
 
     pipeline = load_model(model, usable_device(device))
@@ -145,7 +145,7 @@ def evaluate(
     """
     start_torch(threads)
     from crf_torch.data.columns import read_columns
-    from crf_torch.tagger.limits import usable_device
+    from crf_torch.tagger.checks import usable_device
     from crf_torch.tagger.model_file import load_model
 
     scores = load_model(model, usable_device(device)).evaluate(read_columns(file, encoding))

@@ -61,7 +61,11 @@ def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str
     odd = np.flatnonzero(widths != width)
     if len(odd):
         found, usual = int(widths[odd[0]]), lines[np.argmax(widths == width)]
-        mend = "add the missing cells" if found < width else "write each cell without spaces"
+        mend = (
+            "add the missing cells (_ for an empty one)"
+            if found < width
+            else "write each cell without spaces"
+        )
         raise ValueError(
             f"{name}, line {lines[odd[0]] + 1}: {count_columns(found)}, but line {usual + 1} has "
             f"{width}; {mend}, or delete the line if it is not a token"

@@ -42,6 +42,8 @@ def read_text(path: FilePath, encoding: str = "utf-8", mend: str = "pass its --e
 
 def _read_bytes(path: FilePath) -> bytes:
     if path == "-":
+        if sys.stdin is None:
+            raise ValueError("standard input is closed; pipe the data in, or name a file")
         return sys.stdin.buffer.read()
     data = Path(path).read_bytes()
     if Path(path).suffix.lower() != ".gz":

@@ -1,8 +1,9 @@
 """The built-in templates, and the choice between a preset, a file and template text."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
+from crf_torch.data.corpus import Column
 from crf_torch.data.files import FilePath, display_name, read_text
 from crf_torch.data.template import Template, parse_template
 
@@ -14,23 +15,54 @@ _TAG_WINDOWS: list[Window] = [
 ]
 
 
+# A column with more distinct cells than this is taken to hold words, and not tags.
+_MOST_TAGS = 256
+
+
 def _read(field: str, windows: Iterable[Window]) -> list[str]:
     return ["/".join(f"%x[{row},{field}]" for row in window) for window in windows]
 
 
-def _conll2000(columns: int) -> list[str]:
+def _conll2000(columns: int, words: Collection[int]) -> list[str]:
     return _read("0", _WORD_WINDOWS) + _read("1", _TAG_WINDOWS)
 
 
-def _default(columns: int) -> list[str]:
-    rules = ["bias", "%x[0,0]", *_read("0|lower", _WORD_WINDOWS)]
-    for column in range(1, columns):
-        rules += _read(str(column), _TAG_WINDOWS)
+def _default(columns: int, words: Collection[int]) -> list[str]:
+    # Near an end of the sequence, these give the distance to it; elsewhere they give nothing.
+    rules = _read('0|match("")', [(-20,), (20,)])
+    for column in range(columns):
+        rules += _word_rules(column) if column in words else _tag_rules(column)
     return rules
 
 
-# Each takes the number of token columns, and gives its U lines without their names.
-PRESETS: dict[str, Callable[[int], list[str]]] = {"default": _default, "conll2000": _conll2000}
+def _word_rules(column: int) -> list[str]:
+    bare, shape = f"{column}|strip|lower", f"{column}|shape"
+    first, last = f"{shape}|prefix(1)", f"{shape}|suffix(1)"
+    return [
+        f"%x[0,{column}]",
+        *_read(f"{column}|lower", _WORD_WINDOWS),
+        *_read(bare, [(-1,), (0,), (1,)]),
+        *(f"%x[0,{bare}|{affix}({n})]" for affix in ("prefix", "suffix") for n in (1, 2, 3, 4)),
+        *_read(shape, [*_WORD_WINDOWS, (-1, 0, 1)]),
+        f"%x[-1,{last}]/%x[0,{first}]",
+        f"%x[0,{last}]/%x[1,{first}]",
+        f"%x[-1,{last}]/%x[0,{last}]",
+    ]
+
+
+def _tag_rules(column: int) -> list[str]:
+    beside = [(0, -1), (0, 1), (-1, 0), (1, 0)]
+    pairs = [f"%x[{word},0|lower]/%x[{tag},{column}]" for word, tag in beside]
+    return _read(str(column), _TAG_WINDOWS) + pairs
+
+
+# Each gives its U lines, without their names.
+PRESETS = {"default": _default, "conll2000": _conll2000}
+
+
+def word_columns(columns: Sequence[Column]) -> list[int]:
+    """The first column, and any other with many distinct cells."""
+    return [c for c, column in enumerate(columns) if c == 0 or len(column.values) > _MOST_TAGS]
 
 
 def template_file(template: FilePath) -> FilePath | None:
@@ -40,8 +72,11 @@ def template_file(template: FilePath) -> FilePath | None:
     return template
 
 
-def resolve_template(template: FilePath, columns: int) -> Template:
-    """The template that a preset's name, a path or the text itself gives, for these columns."""
+def resolve_template(template: FilePath, columns: int, words: Collection[int] = (0,)) -> Template:
+    """The template that a preset's name, a path or the text itself gives.
+
+    Presets adapt to the number of token columns, and to which of them hold `words`.
+    """
     if (path := template_file(template)) is not None:
         if path != "-" and not os.path.exists(path):
             raise ValueError(
@@ -52,5 +87,5 @@ def resolve_template(template: FilePath, columns: int) -> Template:
     text = os.fspath(template)
     if text not in PRESETS:
         return parse_template(text)
-    lines = [f"U{number:02}:{rule}" for number, rule in enumerate(PRESETS[text](columns))]
+    lines = [f"U{number:02}:{rule}" for number, rule in enumerate(PRESETS[text](columns, words))]
     return parse_template("\n".join([*lines, "B"]), f"preset {text}")

@@ -10,10 +10,10 @@ import torch
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.expansion import collect_attributes
 from crf_torch.data.files import FilePath
-from crf_torch.data.presets import resolve_template
+from crf_torch.data.presets import resolve_template, word_columns
 from crf_torch.models import SparseCRF
 from crf_torch.models.memory import require_memory
-from crf_torch.tagger.limits import check_training_data
+from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.scoring import Scores
 from crf_torch.training import Settings, objective, train_epochs, training_bytes
@@ -58,7 +58,7 @@ class Fitting:
 
         check_training_data(corpus)
         columns = len(corpus.columns) - 1
-        rules = resolve_template(template, columns)
+        rules = resolve_template(template, columns, word_columns(corpus.columns[:-1]))
         rules.require_columns(columns, corpus.name)
         require_memory(
             4 * corpus.tokens * (len(rules.rules) + len(rules.fields)),
@@ -92,13 +92,14 @@ class Fitting:
     def _epochs(self) -> Iterator[tuple[EpochRecord, int]]:
         """Each epoch's record, and how many epochs there will be."""
         crf = self.pipeline.crf
-        best_f1, best_weights = -1.0, {}
+        best_f1 = -1.0
+        best_weights: dict[str, torch.Tensor] = {}
         for epoch in train_epochs(crf, self._batch, self._tags, self._settings):
-            scores = self._scorer and self._scorer.score(self.pipeline.decode(self._dev))
+            scores = self._scorer.score(self.pipeline.decode(self._dev)) if self._scorer else None
             self.history.append(EpochRecord(epoch.number, epoch.loss, epoch.seconds, scores))
             if scores and scores.f1 >= best_f1:  # of equals, the one trained longest
                 self.best, best_f1 = self.history[-1], scores.f1
-                best_weights.clear()
+                best_weights.clear()  # before the next copy is made
                 best_weights.update({name: w.clone() for name, w in crf.state_dict().items()})
             yield self.history[-1], epoch.total
         if best_weights:

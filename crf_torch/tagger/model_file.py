@@ -30,7 +30,7 @@ class _NotReadable(ValueError):
 
 
 def save_model(pipeline: Pipeline, path: FilePath) -> None:
-    weights = {"state_weights": pipeline.crf.weight}
+    weights: dict[str, torch.Tensor] = {"state_weights": pipeline.crf.weight}
     if pipeline.template.has_transitions:
         weights["transitions"] = pipeline.crf.transitions
     tensors = {
@@ -59,6 +59,8 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
 
 def load_model(path: FilePath, device: torch.device) -> Pipeline:
     name = os.fspath(path)
+    if name == "-" or (os.path.exists(name) and not os.path.isfile(name)):
+        raise ValueError(f"{name}: a model must be read from a regular file; give a file's name")
     open(path, "rb").close()  # a missing or unreadable file gets Python's own error
     try:
         with safetensors.safe_open(name, framework="numpy") as file:

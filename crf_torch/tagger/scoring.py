@@ -67,6 +67,13 @@ def are_chunk_labels(labels: Collection[str]) -> bool:
     return len(marks) == len(others) and any(found[1] in "BI" for found in marks)
 
 
+def stray_labels(labels: Collection[str]) -> list[str]:
+    """The plain labels among chunk labels."""
+    if not are_chunk_labels(labels):
+        return []
+    return [label for label in labels if label != "O" and not _CHUNK_LABEL.fullmatch(label)]
+
+
 class Scorer:
     """Scores predictions against fixed gold labels. `known`, the model's labels, sets the unit."""
 

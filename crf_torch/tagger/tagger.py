@@ -9,8 +9,8 @@ from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
 from crf_torch.data.lists import Labels, Sequences, from_lists
 from crf_torch.data.presets import template_file
+from crf_torch.tagger.checks import usable_device
 from crf_torch.tagger.fitting import OPTIONS, EpochRecord, Fitting, training_options
-from crf_torch.tagger.limits import usable_device
 from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.output import check_output
 from crf_torch.tagger.pipeline import Pipeline

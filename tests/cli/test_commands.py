@@ -113,6 +113,7 @@ def test_demo_says_that_it_is_generated_and_writes_nothing(run, folder):
         ("train train.txt -o ./train.txt", "", "is also an input"),
         ("train train.txt -o test.txt --dev test.txt", "", "is also an input"),
         ("train train.txt -o test.txt --template test.txt", "", "is also an input"),
+        ("tag - test.txt", "", "-: a model must be read from a regular file"),
         ("tag test.txt model", "", "test.txt is not a crf-torch model"),
         ("tag model '\x1b[2J'", "", "\\x1b[2J: No such file"),
         ("eval model -", "a\n", "1 column, but scoring needs 2"),

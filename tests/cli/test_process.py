@@ -18,7 +18,12 @@ def start(line, *python_options, **streams):
     environment = os.environ | {"PYTHONPATH": str(Path(crf_torch.__file__).parent.parent)}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
     command = [sys.executable, *python_options, "-m", "crf_torch", *line.split()]
-    return subprocess.Popen(command, env=environment, **streams)
+    # A test run started in the background would pass on an ignored SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, env=environment, **streams)
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def imported_by(line):
@@ -50,16 +55,23 @@ def test_a_closed_pipe_ends_quietly():
 
 def test_ctrl_c_keeps_the_old_model(folder):
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    # A test run started in the background would pass on an ignored SIGINT.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("train train.txt -o model --epochs 100000")
-    signal.signal(signal.SIGINT, previous)
     assert any(line.startswith(b"epoch 2/") for line in process.stderr)
     process.send_signal(signal.SIGINT)
     _, errors = process.communicate()
     assert process.returncode == 130
     assert errors.endswith(b"interrupted\n") and b"Traceback" not in errors
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_ctrl_c_counts_even_if_importing_torch_would_swallow_it():
+    # `python -m` looks in the working folder first, so this stands in for torch.
+    Path("torch.py").write_text(
+        "import contextlib, signal\n"
+        "with contextlib.suppress(KeyboardInterrupt): signal.raise_signal(signal.SIGINT)\n"
+    )
+    process = start("train train.txt -o new")
+    assert (process.communicate()[1], process.returncode) == (b"interrupted\n", 130)
 
 
 def test_a_terminal_gets_control_characters_spelled_out():

@@ -46,6 +46,15 @@ def test_the_default_preset_generalises_to_new_words(tagger, testing):
     assert tagger.evaluate(testing).f1 > 0.9
 
 
+def test_the_default_preset_finds_words_in_a_later_column():
+    def token(number):
+        ending = ("ing", "ed")[number % 2]
+        return ("-", f"word{number}{ending}", ending)
+
+    tagger = Tagger().fit([[token(number)] for number in range(300)])
+    assert tagger.evaluate([[token(number)] for number in range(300, 400)]).accuracy == 1
+
+
 def test_files_and_lists_give_one_model(tagger, training, testing, tmp_path):
     expected = saved_bytes(tagger, tmp_path)
     file = write_columns(tmp_path / "train.txt", training, "utf-16")
@@ -104,6 +113,19 @@ def test_fitting_is_quiet_and_leaves_the_global_generator_alone(training, capsys
     assert capsys.readouterr() == ("", "")
     Tagger(epochs=2).fit(training, progress=True)
     assert "epoch 2/2: loss" in capsys.readouterr().err
+
+
+def test_the_callers_autograd_mode_and_default_dtype_change_nothing(tagger, training, tmp_path):
+    expected = saved_bytes(tagger, tmp_path)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert saved_bytes(Tagger().fit(training), tmp_path) == expected
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert saved_bytes(Tagger().fit(training), tmp_path) == expected
+        assert Tagger.load(tmp_path / "model").tag(training) == tagger.tag(training)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_failed_fit_keeps_the_old_model(tagger, training, testing, monkeypatch):
@@ -184,6 +206,18 @@ def test_a_header_line_is_refused(training, tmp_path):
     file = write_columns(tmp_path / "a.txt", [[("Token", "Label"), *training[0]]])
     with pytest.raises(ValueError, match="a.txt, line 1: a header"):
         Tagger().fit(file)
+
+
+def test_quoted_cells_are_refused(tmp_path):
+    file = write_columns(tmp_path / "a.txt", [[('"a"', '"X"'), ('"b"', '"Y"')]])
+    with pytest.raises(ValueError, match="a.txt, line 1: every label is in quotation marks"):
+        Tagger().fit(file)
+
+
+def test_a_plain_label_among_chunk_labels_warns(training, tmp_path):
+    file = write_columns(tmp_path / "a.txt", [[("a", "O"), ("Exported:", "today")], *training])
+    with pytest.warns(UserWarning, match="a.txt, line 2: the label 'today' is neither O"):
+        Tagger(epochs=1).fit(file)
 
 
 def test_a_file_without_blank_lines_warns(training, tmp_path):

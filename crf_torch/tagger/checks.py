@@ -1,0 +1,92 @@
+"""Quick refusals: a device that isn't there, and data that can't be what was meant."""
+
+import warnings
+
+import numpy as np
+import torch
+
+from crf_torch.chain.inputs import MAX_LABELS
+from crf_torch.data.corpus import Corpus
+from crf_torch.models.memory import format_bytes
+from crf_torch.tagger.scoring import stray_labels
+
+_HEADER_CELLS = (
+    {"word", "words", "token", "tokens", "form", "text"},
+    {"label", "labels", "tag", "tags", "ner", "pos", "chunk", "class"},
+)
+
+
+def usable_device(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise ValueError(f"unknown device {str(name)!r}; use cpu, cuda or cuda:N")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device {device} isn't available: this PyTorch ({torch.__version__}) sees "
+            f"{torch.cuda.device_count()} GPUs; use device cpu"
+        )
+    return device
+
+
+def check_training_data(corpus: Corpus) -> None:
+    if corpus.tokens == 0:
+        raise ValueError(f"{corpus.name} has no tokens to train on")
+    if len(corpus.columns) < 2:
+        mend = "pass labels, or make each token a tuple that ends with its label"
+        if corpus.lines is not None:
+            mend = "put the label last, after a space or tab (commas and semicolons don't separate)"
+        raise ValueError(
+            f"{corpus.locate(0)}: 1 column, but training needs a token and a label; {mend}"
+        )
+    if corpus.lines is not None:
+        _check_layout(corpus)
+    _check_label_count(corpus)
+    labels = corpus.columns[-1]
+    if strays := stray_labels(labels.values):
+        token = int(np.argmax(labels.numbers == labels.values.index(strays[0])))
+        warnings.warn(
+            f"{corpus.locate(token)}: the label {strays[0][:40]!r} is neither O nor a chunk label "
+            "like the others; correct it, unless it is meant as a label of its own",
+            stacklevel=2,
+        )
+
+
+def _check_layout(corpus: Corpus) -> None:
+    """Catches spreadsheet exports, which would otherwise read as tokens."""
+    words, labels = corpus.columns[0], corpus.columns[-1]
+    word, label = words.values[words.numbers[0]], labels.values[labels.numbers[0]]
+    named = word.lower() in _HEADER_CELLS[0] and label.lower() in _HEADER_CELLS[1]
+    if named and np.count_nonzero(labels.numbers == labels.numbers[0]) == 1:
+        raise ValueError(f"{corpus.locate(0)}: a header, which column files don't have; delete it")
+    if all(len(cell) > 2 and cell[0] == cell[-1] == '"' for cell in labels.values):
+        raise ValueError(
+            f"{corpus.locate(0)}: every label is in quotation marks, which are text in a column "
+            "file; save it without quoting"
+        )
+    if corpus.sequences == 1 and corpus.tokens > 1000:
+        warnings.warn(
+            f"{corpus.name} is one sequence of {corpus.tokens:,} tokens, which trains poorly; "
+            "put a blank line between sequences",
+            stacklevel=2,
+        )
+
+
+def _check_label_count(corpus: Corpus) -> None:
+    *inputs, labels = corpus.columns
+    count = len(labels.values)
+    examples = ", ".join(repr(label[:20]) for label in labels.values[:3])
+    problem = f"{corpus.name}: the last column has {count:,} distinct labels ({examples}, ...)"
+    mend = "if those are words, move the label to the last column"
+    # Words are many, outnumber the values of the other columns, and are often seen only once.
+    vocabularies = [len(column.values) for column in inputs]
+    seen_once = np.count_nonzero(np.bincount(labels.numbers) == 1)
+    like_words = count > max(100, *vocabularies) and 3 * seen_once > count
+    if count > MAX_LABELS or (like_words and count > 1000):
+        reason = f"over the limit of {MAX_LABELS:,}" if count > MAX_LABELS else "many seen once"
+        least = format_bytes(4 * count * (count + sum(vocabularies)))
+        raise ValueError(f"{problem}, {reason}, whose weights would take {least} or more; {mend}")
+    if like_words:
+        warnings.warn(f"{problem}, many seen once; {mend}", stacklevel=2)
