@@ -120,7 +120,7 @@ class Benchmark:
         """CoNLL-2000: the median epoch, with its shuffling and checks."""
         runs = {"crf_torch, defaults": self.taggers}
         if self.device.type == "cuda":
-            for size in (64, 256):
+            for size in (128, 256):
                 runs[f"crf_torch, batch {size}"] = self.fit(
                     "conll2000", self.train, batch_size=size
                 )

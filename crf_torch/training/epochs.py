@@ -63,12 +63,16 @@ def _epochs(model: SparseCRF, run: Run, settings: Settings) -> Iterator[Epoch]:
 
     for tensor, trained in pairs:
         tensor.data = trained
+    # Scanning the weights takes a tenth of an epoch. Damped steps move a score by about lr, so at
+    # ordinary rates one scan, before the weights are handed back, is enough.
+    may_overflow = not settings.damping or settings.lr > 10
     try:
         for number in range(1, run.epochs + 1):
             began = time.perf_counter()
-            loss, checksum = run.queue_epoch(number - 1).tolist()
+            loss = run.queue_epoch(number - 1).item()
             torch.autograd.graph.increment_version([tensor for tensor, _ in pairs])
-            if not (math.isfinite(loss) and math.isfinite(checksum)):
+            scans = may_overflow or number == run.epochs
+            if not math.isfinite(loss) or (scans and not run.is_finite()):
                 hand_back(keep=False)
                 raise FloatingPointError(_divergence(number, loss, settings))
             epoch = Epoch(number, run.epochs, loss, time.perf_counter() - began)
@@ -77,7 +81,7 @@ def _epochs(model: SparseCRF, run: Run, settings: Settings) -> Iterator[Epoch]:
             yield epoch
     finally:
         if model.weight.data_ptr() == run.weight.data_ptr():  # stopped early
-            hand_back(keep=bool(run.checksum().isfinite()))
+            hand_back(keep=run.is_finite())
 
 
 def _divergence(number: int, loss: float, settings: Settings) -> str:

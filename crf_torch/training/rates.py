@@ -45,7 +45,7 @@ def schedule(epoch: int, epochs: int, steps: int, lr: float, l2: float) -> Tenso
     The penalty is one more term of the objective's sum, so it takes one step an epoch, in the
     middle. Every other step then touches only its own rows.
     """
-    done = torch.arange(epoch * steps, (epoch + 1) * steps, dtype=torch.float64)
+    done = torch.arange(epoch * steps, (epoch + 1) * steps, dtype=torch.float64, device="cpu")
     rates = lr * (1 - done / (epochs * steps))
     decays = torch.zeros_like(rates)
     middle = (steps - 1) // 2

@@ -34,10 +34,10 @@ def train_steps(
         batch = SparseBatch(
             renumbered.int(), batch.token_offsets, batch.sequence_offsets, batch.values
         )
-        with torch.enable_grad():
-            scores = bag_sum(weight[rows], batch).requires_grad_()
-            pairs = transitions.clone().requires_grad_()
-            chain = Chain(scores, pairs, offsets=batch.sequence_offsets)
+        scores = bag_sum(weight[rows], batch)
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
+            scores, pairs = scores.clone().requires_grad_(), transitions.clone().requires_grad_()
+            chain = Chain(scores, pairs, offsets=batch.sequence_offsets.clone())
             likelihood = inference.log_likelihood(chain, labels[tokens])
             score_ascent, pair_ascent = torch.autograd.grad(
                 likelihood.sum(), (scores, pairs), materialize_grads=True

@@ -52,7 +52,7 @@ class Run:
         self._corpus, self._labels = replace(corpus, values=values).to(device), labels.to(device)
 
     def queue_epoch(self, epoch: int) -> Tensor:
-        """Returns the epoch's loss and the checksum, without waiting for the device."""
+        """Returns the epoch's loss, without waiting for the device."""
         corpus, settings = self._corpus, self._settings
         order = torch.randperm(corpus.num_sequences, generator=self._generator, device="cpu")
         schedule = rates.schedule(epoch, self.epochs, self._steps, settings.lr, settings.l2)
@@ -73,11 +73,11 @@ class Run:
                 self._batch_size,
                 schedule,
             )
-        return torch.stack([0.0 - likelihoods.sum(), self.checksum()])
+        return 0.0 - likelihoods.sum()
 
-    def checksum(self) -> Tensor:
-        """Finite if all weights are, apart from transitions that are barred by -inf."""
-        return self._table.sum() + self.transitions.max()
+    def is_finite(self) -> bool:
+        """Whether all weights are, apart from transitions that are barred by -inf."""
+        return bool((self._table.sum() + self.transitions.max()).isfinite())
 
     def _plan(self, order: np.ndarray) -> Tensor:
         """The order, and the tokens and the entries before each of its sequences: [3, B + 1]."""

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 import torch
 
 #                 epochs, batch size
-_CPU_DEFAULTS = (15, 16)
+_CPU_DEFAULTS = (15, 32)
 _GPU_DEFAULTS = (30, 128)
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
 _FEWEST_STEPS = 100

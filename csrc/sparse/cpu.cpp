@@ -61,7 +61,8 @@ Tensor bag_sum(Tensor weight, Tensor attributes, Tensor token_offsets, OptionalT
   });
 }
 
-// Each thread owns a range of rows and reads every entry, so the sums have one order.
+// Threads share the clearing, which is most of the work for a mini-batch. One makes the sums, so
+// they have one order and frequent rows stay in one cache.
 Tensor bag_spread(Tensor per_token, Tensor attributes, Tensor token_offsets, OptionalTensor values,
                   int64_t rows) {
   per_token = checked_matrix(per_token, "per_token");
@@ -70,15 +71,13 @@ Tensor bag_spread(Tensor per_token, Tensor attributes, Tensor token_offsets, Opt
   with_scalar(per_token.scalar_type(), [&]<class Scalar>(Scalar) {
     const Bags<Scalar> bags = inputs.bags<Scalar>();
     const Table<Scalar> table = table_of<Scalar>(sums);
-    const Scalar* const source = pointer<Scalar>(per_token);
     check_bags(bags, rows);
-    // Only the clearing and the misses are shared out, and both grow with the rows.
-    in_slices(rows, rows * table.columns / 4, [&](int64_t begin, int64_t end) {
+    in_slices(rows, rows * table.columns, [&](int64_t begin, int64_t end) {
       std::fill(table.row(begin), table.row(end), Scalar(0));
-      spread_bags(
-          bags, source, table, [=](int32_t row) { return row >= begin && row < end; },
-          [](int32_t) { return Scalar(1); }, kLookahead);
     });
+    spread_bags(
+        bags, pointer<const Scalar>(per_token), table, [](int32_t) { return Scalar(1); },
+        kLookahead);
   });
   return sums;
 }

@@ -64,7 +64,7 @@ def test_an_epoch_never_waits_for_the_device(device, corpus):
     run = Run(SparseCRF(ATTRIBUTES, LABELS).to(device), *corpus, Settings(lr=0.02))
     with no_synchronisation():
         results = [run.queue_epoch(epoch) for epoch in range(2)]
-    assert 0 < results[1][0] < results[0][0]
+    assert 0 < results[1] < results[0]
 
 
 def test_the_dense_loss_never_waits_for_the_device(device, corpus):

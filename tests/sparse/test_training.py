@@ -124,7 +124,7 @@ def test_the_seed_alone_decides_the_model(device, backend, threads):
     state, models = torch.get_rng_state(), []
     for seed, count in [(1, 1), (1, 1), (2, 1), (1, 2), (1, 4)]:
         threads(count)
-        options = {"epochs": 1, "batch_size": 16, "seed": seed, "device": device}
+        options = {"epochs": 1, "batch_size": 18, "seed": seed, "device": device}
         model, _ = trained(start, batch, labels, **options)
         models.append(torch.cat([model.weight, model.transitions]))
     assert torch.equal(models[0], models[1]) and not torch.equal(models[0], models[2])
@@ -150,6 +150,18 @@ def test_stopping_early_keeps_what_was_learned():
         seen = model.weight.clone()
         break
     assert seen.any() and torch.equal(model.weight, seen) and model.weight.is_contiguous()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_trains_where_gradients_are_off(device, mode):
+    def weights():
+        batch, model = random_batch((3, 2)), SparseCRF(30, 3).to(device)
+        list(train_epochs(model, batch, random_labels(batch, 3), Settings(epochs=1)))
+        return model.weight
+
+    with mode():
+        actual = weights()
+    assert actual.any() and torch.equal(actual, weights())
 
 
 def test_frozen_and_barred_weights_stay(device):
@@ -194,6 +206,13 @@ def test_divergence_raises_and_restores_the_model(device):
         next(train_epochs(model, batch, random_labels(batch, 3), settings))
     assert torch.equal(model.weight, start.weight)
     assert torch.equal(model.transitions, start.transitions)
+
+
+def test_an_overflow_that_no_loss_shows_is_caught_at_the_end():
+    batch, model = random_batch(), SparseCRF(30, 3)
+    model.weight.data[29] = math.inf  # an attribute that never occurs
+    with pytest.raises(FloatingPointError, match="epoch 2: a weight overflowed"):
+        list(train_epochs(model, batch, random_labels(batch, 3), Settings(epochs=2)))
 
 
 def test_bad_data_is_refused_before_training():

@@ -106,12 +106,12 @@ void sum_bags(const Bags<Scalar> bags, const Table<Scalar> table, Scalar* scores
   });
 }
 
-// table[attribute] += factor(attribute) * value * per_token[t] for every entry whose attribute is
-// `wanted`, in the entries' order. Meanwhile it fetches the rows of the entries from `fetch_from`
-// on: in training these rows are cached, so that is the time to bring in the next step's.
-template <class Scalar, class Wanted, class Factor>
+// table[attribute] += factor(attribute) * value * per_token[t] for every entry, in order.
+// Meanwhile it fetches the rows of the entries from `fetch_from` on. In training this step's rows
+// are cached by now, so it is the time to bring in the next step's.
+template <class Scalar, class Factor>
 void spread_bags(const Bags<Scalar> bags, const Scalar* per_token, const Table<Scalar> table,
-                 const Wanted wanted, const Factor factor, int64_t fetch_from) {
+                 const Factor factor, int64_t fetch_from) {
   const int64_t ahead = fetch_from - bags.offsets[0], fetch_end = bags.entries - ahead;
   for_each_run<Scalar>(table.columns, [=](const auto columns) {
     for (int64_t t = 0, entry = bags.offsets[0]; t < bags.tokens; ++t) {
@@ -121,7 +121,6 @@ void spread_bags(const Bags<Scalar> bags, const Scalar* per_token, const Table<S
           columns.template prefetch<kToSecondCache>(table.row(bags.attributes[entry + ahead]));
         }
         const int32_t attribute = bags.attributes[entry];
-        if (!wanted(attribute)) continue;
         columns.add_to(table.row(attribute), factor(attribute) * bags.value(entry), values);
       }
     }

@@ -3,9 +3,11 @@
 // A mini-batch is cut into a few parts. One thread, the leader, owns the weights: it sums the
 // scores of each part, and then adds each part's gradient to the rows. So the rows stay in one
 // core's cache and need no locks. In between, the chain of a part is solved by whichever thread
-// claims it, the leader included. A helper that is not running therefore holds nobody up, and
-// the weights are the same for any number of threads.
+// claims it, the leader included. So the leader needs no helper, and the weights are the same for
+// any number of threads.
 #pragma once
+
+#include <time.h>
 
 #include <atomic>
 #include <exception>
@@ -17,11 +19,34 @@
 
 namespace crf::sparse::cpu {
 
+// Whether the calling thread has had to share its core since this was made.
+class CoreWatch {
+ public:
+  bool is_shared() const {
+    const double elapsed = seconds(CLOCK_MONOTONIC) - began_;
+    const double running = seconds(CLOCK_THREAD_CPUTIME_ID) - ran_before_;
+    return elapsed - running > kGrace + elapsed / 8;
+  }
+
+ private:
+  static constexpr double kGrace = 1e-3;
+
+  static double seconds(clockid_t clock) {
+    timespec now{};
+    clock_gettime(clock, &now);
+    return now.tv_sec + 1e-9 * now.tv_nsec;
+  }
+
+  const double began_ = seconds(CLOCK_MONOTONIC), ran_before_ = seconds(CLOCK_THREAD_CPUTIME_ID);
+};
+
 // Offsets, attributes and labels must be in range.
 template <class Scalar>
 class Trainer {
   using Solver = chain::cpu::ForwardBackward<Scalar>;
   static constexpr int64_t kMostParts = 16;
+  static constexpr int64_t kPartsBetweenChecks = 16;
+  static constexpr int kSpinsBeforeYield = 1000;
 
  public:
   explicit Trainer(const Training<Scalar>& training)
@@ -38,14 +63,10 @@ class Trainer {
   // Call it on each thread of a team, or on one thread any number of times. The first call leads.
   void join() noexcept {
     const simd::FlushDenormals flush;
-    const bool leads = !has_leader_.exchange(true);
     try {
       Solver solver;
-      if (leads) {
-        for (int64_t step = 0; step < training_.steps() && !stopped_; ++step) lead(step, solver);
-      } else {
-        help_until([&] { return stopped_.load(std::memory_order_relaxed); }, solver);
-      }
+      if (has_leader_.exchange(true)) return help(solver);
+      for (int64_t step = 0; step < training_.steps() && !stopped_; ++step) lead(step, solver);
     } catch (...) {
       if (!has_failure_.exchange(true)) failure_ = std::current_exception();
     }
@@ -72,6 +93,15 @@ class Trainer {
     alignas(64) std::atomic<bool> solved;
   };
 
+  // A helper that loses its core in the middle of a part stalls the leader, so it then leaves.
+  void help(Solver& solver) {
+    const CoreWatch core;
+    while (!stopped_ && !core.is_shared()) {
+      const int64_t enough = claimed_ + kPartsBetweenChecks;
+      help_until([&] { return stopped_ || claimed_ >= enough; }, solver);
+    }
+  }
+
   void lead(int64_t step, Solver& solver) {
     std::swap(sequences_, upcoming_);
     if (step == 0) list_sequences(step, sequences_);
@@ -94,7 +124,8 @@ class Trainer {
     if (training_.decay(step) != 0) shrink(training_.decay(step));
   }
 
-  // Longest first, since the chain kernels run sequences of like length together.
+  // The chain kernels run sequences of like length together. Short ones come first, so that the
+  // leader has rows to update while the long ones are solved.
   void list_sequences(int64_t step, std::vector<Sequence>& sequences) const {
     const Layout& corpus = training_.corpus;
     sequences.clear();
@@ -104,7 +135,7 @@ class Trainer {
       prefetch(training_.bags.offsets + corpus.tokens_before(index), corpus.length(index) + 1);
     }
     std::sort(sequences.begin(), sequences.end(), [](const Sequence& a, const Sequence& b) {
-      return a.length != b.length ? a.length > b.length : a.position < b.position;
+      return a.length != b.length ? a.length < b.length : a.position < b.position;
     });
   }
 
@@ -194,7 +225,6 @@ class Trainer {
       spread_bags(
           training_.bags.slice(sequence.first_token, sequence.length),
           part.gradients.data() + part.offsets[n] * table.stride, table.with_padding(),
-          [](int32_t) { return true; },
           [=](int32_t attribute) { return rate * table.rate_share(attribute); },
           successor_of(sequence).offsets[0]);
     }
@@ -229,8 +259,6 @@ class Trainer {
     _mm_pause();
 #endif
   }
-
-  static constexpr int kSpinsBeforeYield = 1000;
 
   const Training<Scalar> training_;
   const int64_t part_size_;
