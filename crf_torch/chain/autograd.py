@@ -102,7 +102,7 @@ class Viterbi(torch.autograd.Function):
     def forward(ctx: Any, operators: Any, chain: Chain, *_: Any) -> tuple[Tensor, Tensor]:
         tags, scores = operators.viterbi.default(*chain)
         ctx.time_major = chain.time_major
-        ctx.save_for_backward(*chain[:6], tags)
+        ctx.save_for_backward(*chain[:6], tags.clone())  # the caller may edit its own
         return tags, scores
 
     @staticmethod

@@ -105,8 +105,12 @@ def check_tag_range(chain: Chain, tags: Tensor) -> None:
     bad = live_positions(chain, tags) & ((tags < 0) | (tags >= labels))
     if bad.any():
         index = bad.nonzero()[0].tolist()
+        place = f"index {index[0]}"
+        if len(index) == 2:
+            sequence, position = index[::-1] if chain.time_major else index
+            place = f"position {position} of sequence {sequence}"
         raise ValueError(
-            f"tag {tags[tuple(index)].item()} at index {index} is outside 0 to {labels - 1}; "
+            f"tag {tags[tuple(index)].item()} at {place} is outside 0 to {labels - 1}; "
             "mask it, or make it -100"
         )
 

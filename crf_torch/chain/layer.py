@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +31,7 @@ class CRF(nn.Module):
     """
 
     def __init__(self, num_tags: int, batch_first: bool = False, *, validate: bool = False) -> None:
+        num_tags = operator.index(num_tags)
         check_label_count(num_tags)
         super().__init__()
         self.num_tags = num_tags

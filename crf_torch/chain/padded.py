@@ -26,7 +26,9 @@ class Padded:
 
         every = emissions.new_ones(emissions.shape[:-1], dtype=torch.bool)
         self.live = self._pad(every if chain.mask is None else chain.mask)  # [B, T]
-        self.length = self.live.shape[1]
+        self.length = int(self.live.shape[1])
+        # A trace unrolls the loops over time; this makes it refuse any other length.
+        self.live = self.live.reshape(self.live.shape[0], self.length)
         rank = self.live.cumsum(1)
         self.follows = self.live & (rank > 1)  # live, and not the first to be
 
@@ -43,6 +45,7 @@ class Padded:
         usable = transitions < math.inf
         self.invalid = self.invalid | (self.follows[:, 1:] & ~usable.all(-1).all(-1)).any(1)
         self.transitions = torch.where(usable, transitions, 0)
+        self.states = self.states + transitions[..., :0].sum()  # a gradient even at length 1
 
         if tags is not None:
             tags = self._pad(tags)

@@ -39,6 +39,9 @@ struct Problem {
   CRF_HOST_DEVICE int64_t matrix_offset(int64_t sequence, int64_t token) const {
     return per_position ? (token - sequence - 1) * labels * labels : 0;
   }
+  CRF_HOST_DEVICE const Scalar* matrix_into(int64_t sequence, int64_t token) const {
+    return transitions + matrix_offset(sequence, token);
+  }
 };
 
 // A sequence's value is its log-likelihood if the problem has tags, and log Z if it has none.
@@ -79,5 +82,10 @@ CRF_HOST_DEVICE double sequence_value(bool has_tags, double gold, double log_z) 
 // then below rounding. A sequence that falls under the floor is redone in log space.
 template <class Scalar>
 inline constexpr Scalar kMassFloor = sizeof(Scalar) == 4 ? Scalar(0x1p-78) : Scalar(0x1p-900);
+
+// Viterbi takes the maximum out of a set of scores, so that a common offset costs no precision. A
+// maximum above this may be an outlier that no path can use, and would swamp the others; then only
+// what all the finite scores have in common is taken out.
+inline constexpr float kLargestOrdinaryScore = 1024;
 
 }  // namespace crf::chain

@@ -48,8 +48,20 @@ inline Shape shape_of(const Tensor& tensor) {
   return {sizes.begin(), sizes.end()};
 }
 
+// Batch-size finders know the error by PyTorch's own opening words.
+[[noreturn]] inline void out_of_memory(const Shape& shape, ScalarType dtype, const Tensor& beside) {
+  std::ostringstream text;
+  text << (beside.is_cpu() ? "DefaultCPUAllocator: can't allocate memory" : "CUDA out of memory.")
+       << " (for a " << dtype << " tensor of shape " << shape << ")";
+  throw std::runtime_error(text.str());
+}
+
 inline Tensor contiguous(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  try {
+    return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  } catch (const std::runtime_error&) {  // the stable ABI drops the cause
+    out_of_memory(shape_of(tensor), tensor.scalar_type(), tensor);
+  }
 }
 
 // `tensor`, contiguous, once it has this dtype and shape and is on the device of `beside`.
@@ -82,9 +94,7 @@ inline Tensor empty(const Shape& shape, ScalarType dtype, const Tensor& beside) 
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), code, device,
                                beside.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
-    std::ostringstream text;
-    text << "out of memory: cannot allocate a " << dtype << " tensor of shape " << shape;
-    throw std::runtime_error(text.str());
+    out_of_memory(shape, dtype, beside);
   }
   return Tensor(handle);
 }

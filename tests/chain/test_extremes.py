@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from crf_torch import functional as F
 from crf_torch.chain import inference
 
 from . import contract
@@ -218,3 +219,18 @@ def test_a_bad_shared_score_spoils_every_row_that_is_not_empty(device, name, val
     assert_close(inference.log_likelihood(chain, inputs.tags), expected, 0, "likelihood")
     assert_close(scores, expected, 0, "Viterbi score")
     assert torch.equal((tags >= 0) & (tags < labels), mask)
+
+
+@pytest.mark.parametrize("outlier", ["transition", "emission"])
+def test_a_huge_score_that_no_path_can_use_leaves_viterbi_alone(device, outlier):
+    generator = torch.Generator().manual_seed(0)
+    emissions, transitions = (torch.randn(s, generator=generator) for s in [(3, 40, 4), (4, 4)])
+    expected = F.viterbi(emissions[..., :3].double(), transitions[:3, :3].double()).tags
+    start = torch.tensor([0, 0, 0, -math.inf])
+    transitions[:3, 3] = -math.inf
+    if outlier == "transition":
+        transitions[3, 3] = 1e9
+    else:
+        emissions[..., 3] = 1e9
+    found = F.viterbi(emissions.to(device), transitions.to(device), start.to(device)).tags
+    assert torch.equal(found.cpu(), expected)

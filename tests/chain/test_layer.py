@@ -203,3 +203,30 @@ def test_a_compiled_model_runs_the_layer_outside_its_graph():
     assert paths == expected_paths
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(v, emissions) for v in (loss, expected)))
+
+
+def test_transitions_get_a_zero_gradient_at_length_one(device):
+    layer = CRF(3).to(device)
+    emissions = torch.randn(1, 2, 3, device=device)
+    for value in (layer.log_partition(emissions), layer.marginals(emissions)[..., 0]):
+        (gradient,) = torch.autograd.grad(value.sum(), layer.transitions, create_graph=True)
+        assert gradient.count_nonzero() == 0
+
+
+def test_editing_viterbi_tags_leaves_the_gradient_of_the_scores(device):
+    emissions = torch.randn(4, 2, 3, device=device, requires_grad=True)
+    tags, scores = CRF(3).to(device).viterbi(emissions)
+    expected = torch.nn.functional.one_hot(tags, 3).float()
+    tags.zero_()
+    scores.sum().backward()
+    assert torch.equal(emissions.grad, expected)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_refuses_another_length():
+    layer = CRF(3, batch_first=True)
+    traced = torch.jit.trace(layer, (torch.randn(2, 5, 3), torch.randint(3, (2, 5))))
+    inputs = torch.randn(4, 5, 3), torch.randint(3, (4, 5))
+    torch.testing.assert_close(traced(*inputs), layer(*inputs))
+    with pytest.raises(RuntimeError, match="shape"):
+        traced(torch.randn(2, 9, 3), torch.randint(3, (2, 9)))

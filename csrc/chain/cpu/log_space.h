@@ -85,8 +85,6 @@ class LogSpace {
   double* peaks(int64_t t) const { return alphas(t) + width_.padded(); }
   double* totals(int64_t t) const { return peaks(t) + width_.padded(); }
 
-  static V finite_or_zero(V peak) { return peak == -kInfinity<double> ? V{} : peak; }
-
   // alpha_{t-1}[i] + transitions[i, j...]
   CRF_INLINE V arriving(int64_t t, int64_t i, int j) const {
     const Scalar* row = matrix_into(problem_, sequence_, t) + i * width_.labels + j;

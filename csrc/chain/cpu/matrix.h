@@ -44,6 +44,12 @@ struct MaxPlus {
   }
 };
 
+// A maximum that is safe to subtract even where every score is -inf.
+template <class V>
+CRF_INLINE V finite_or_zero(V top) {
+  return top == -kInfinity<simd::ElementOf<V>> ? V{} : top;
+}
+
 // Element (row, k) is data[row * row_step + k * depth_step].
 template <class Scalar>
 struct LeftFactor {

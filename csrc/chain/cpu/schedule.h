@@ -27,7 +27,7 @@ CRF_INLINE const Scalar* emission_row(const Problem<Scalar>& problem, int64_t to
 template <class Scalar>
 CRF_INLINE const Scalar* matrix_into(const Problem<Scalar>& problem, const Sequence& sequence,
                                      int64_t t) {
-  return problem.transitions + problem.matrix_offset(sequence.index, sequence.tokens[t]);
+  return problem.matrix_into(sequence.index, sequence.tokens[t]);
 }
 
 template <class Scalar>

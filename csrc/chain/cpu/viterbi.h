@@ -8,14 +8,25 @@
 
 namespace crf::chain::cpu {
 
-// What to take out of `count` scores so that a common offset costs no precision, in every lane.
-template <class Scalar>
-CRF_INLINE Vector<Scalar> offset_of(const Scalar* scores, int count) {
-  const Vector<Scalar> top = Width<Scalar>{count}.max_score(scores);
-  return top == -kInfinity<Scalar> ? Vector<Scalar>{} : top;
+// What to take out of a row of scores, in every lane. See kLargestOrdinaryScore.
+template <class Scalar, int Fixed>
+CRF_INLINE Vector<Scalar> offset_of(const Scalar* scores, Width<Scalar, Fixed> width) {
+  const Vector<Scalar> top = finite_or_zero(width.max_score(scores));
+  if (top[0] <= kLargestOrdinaryScore) [[likely]]
+    return top;
+  Scalar least = top[0];
+  for (int n = 0; n < width.labels; ++n) {
+    if (scores[n] > -kInfinity<Scalar>) least = std::min(least, scores[n]);
+  }
+  return simd::broadcast(std::max(least, Scalar(0)));
 }
 
-// Shared transitions, less their maximum, laid out for both directions.
+template <class Scalar>
+CRF_INLINE Vector<Scalar> offset_of_matrix(const Scalar* matrix, int labels) {
+  return offset_of(matrix, Width<Scalar>{labels * labels});
+}
+
+// Shared transitions, less their offset, laid out for both directions.
 template <class Scalar>
 struct ViterbiMatrices {
   PanelMatrix<Scalar> matrix, transposed;
@@ -30,7 +41,7 @@ struct ViterbiMatrices {
 
   void prepare(const Problem<Scalar>& problem) {
     const Width<Scalar> width{problem.labels};
-    const Vector<Scalar> top = offset_of(problem.transitions, width.labels * width.labels);
+    const Vector<Scalar> top = offset_of_matrix(problem.transitions, width.labels);
     matrix.resize(width.labels);
     for (int64_t i = 0; i < width.labels; ++i) {
       for (int j = 0; j < width.padded(); j += kLanes<Scalar>) {
@@ -74,16 +85,14 @@ class GroupViterbi {
   }
 
  private:
-  static CRF_INLINE V finite_or_zero(V top) { return top == -kInfinity<Scalar> ? V{} : top; }
-
-  // delta_t = emissions_t less their maximum.
+  // delta_t = emissions_t less their offset.
   void load_emissions(int row) {
     const Sequence sequence = group_[row];
     const auto width = width_;
     V worst = simd::broadcast(-kInfinity<Scalar>);  // a sum that stays -inf, or turns NaN for good
     for (int64_t t = 0; t < sequence.length; ++t) {
       const Scalar* scores = emission_row(problem_, sequence.tokens[t]);
-      const V top = finite_or_zero(width.max_score(scores));
+      const V top = offset_of(scores, width);
       for (int j = 0; j < width.padded(); j += kStep) {
         worst += width.scores(scores, j);
         simd::store(delta_.at(row, t) + j, width.scores(scores, j) - top);
@@ -91,7 +100,7 @@ class GroupViterbi {
     }
     const auto add_boundary = [&](const Scalar* scores, Scalar* delta) {
       if (!scores) return;
-      const V top = offset_of(scores, width.labels);
+      const V top = offset_of(scores, width);
       for (int j = 0; j < width.padded(); j += kStep) {
         worst += width.scores(scores, j);
         simd::store(delta + j, simd::load(delta + j) + (width.scores(scores, j) - top));
@@ -107,6 +116,7 @@ class GroupViterbi {
     if (t % 8 != 7) return;
     Scalar* delta = delta_.at(row, t);
     const V top = finite_or_zero(width_.max(delta));
+    if (top[0] > kLargestOrdinaryScore) return;
     for (int j = 0; j < width_.padded(); j += kStep) {
       simd::store(delta + j, simd::load(delta + j) - top);
     }
@@ -132,7 +142,7 @@ class GroupViterbi {
     for (int64_t t = 1; t < group_[0].length; ++t) {
       const Scalar *matrix = matrix_into(problem_, group_[0], t), *before = delta_.at(0, t - 1);
       invalid_[0] |= matrices_.any_invalid(matrix, labels * labels);
-      const V top = offset_of(matrix, labels * labels);
+      const V top = offset_of_matrix(matrix, labels);
       for (int j = 0; j < width_.padded(); j += kStep) {
         V best = before[0] + (width_.scores(matrix, j) - top);
         for (int i = 1; i < labels; ++i) {
@@ -168,7 +178,7 @@ class GroupViterbi {
       });
     }
     const Scalar* matrix = matrix_into(problem_, group_[row], t + 1);
-    const Scalar top = offset_of(matrix, width_.labels * width_.labels)[0];
+    const Scalar top = offset_of_matrix(matrix, width_.labels)[0];
     const auto score = [&](int i) { return delta[i] + (matrix[i * width_.labels + next] - top); };
     int best = 0;
     for (int i = 1; i < width_.labels; ++i) best = score(i) > score(best) ? i : best;

@@ -3,7 +3,7 @@
 // All of it is in log space, in double, so it needs no check for underflow.
 #pragma once
 
-#include "chain/cuda/work.h"
+#include "chain/cuda/pipeline.h"
 
 namespace crf::chain::cuda {
 
@@ -14,10 +14,11 @@ struct LogProduct {
 
   template <class Element>
   CRF_DEVICE void load(const Element* matrix, int labels, int row_step, int column_step) {
+    const int rows = lane_index() < labels ? labels : 0;
+    matrix += lane_index() * column_step;
     CRF_UNROLL
     for (int i = 0; i < Padded; ++i) {
-      const bool inside = i < labels && lane_index() < labels;
-      column[i] = inside ? matrix[i * row_step + lane_index() * column_step] : -kInfinity<double>;
+      column[i] = i < rows ? matrix[i * row_step] : -kInfinity<Element>;
     }
   }
 
@@ -47,16 +48,17 @@ void transfer_kernel(Work<Scalar> work) {
   const Span span = work.span(index);
   if (span.empty() || (span.opens && from > 0)) return;
 
-  const auto state = [&](int64_t n) {
-    return lane < labels ? work.log_states[(span.begin + n) * labels + lane] : -kInfinity<double>;
+  const double* next_row = work.log_states + span.begin * labels + lane;
+  const auto next_state = [&](bool wanted) {
+    const double* state = (next_row += labels) - labels;
+    return wanted && lane < labels ? *state : -kInfinity<double>;
   };
   LogProduct<Scalar, Maximum, Padded> product;
   product.load(work.problem.transitions, labels, labels, 1);
-  double score = state(0);
+  double score = next_state(true);
   if (!span.opens && lane < labels) score += work.problem.transitions[from * labels + lane];
-  pipelined<2>(
-      span.end - span.begin - 1, [&](int64_t n) { return state(n + 1); },
-      [&](int64_t, double next) { score = product.apply(score) + next; });
+  pipelined<Padded <= 8 ? 4 : 1>(span.end - span.begin - 1, next_state,
+                                 [&](double state) { score = product.apply(score) + state; });
   if (lane < labels) work.transfers[(index * labels + from) * labels + lane] = score;
   if (from > 0) return;
 

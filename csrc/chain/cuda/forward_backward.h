@@ -18,47 +18,40 @@ class ForwardBackward {
         gradients_(gradients),
         work_(problem, chunks_for(queue, problem), 2 * problem.labels, arena) {
     const int64_t labels = problem.labels, sequences = problem.layout.sequences;
-    const int64_t enough_blocks = 2 * queue.multiprocessors;
-    log_space_blocks_ = std::min(work_.spans(), 4 * enough_blocks);
-    if (!problem.per_position) {
-      exponentials_.matrix = arena.take<Scalar>(labels * labels);
-      if (gradients.emissions) exponentials_.transposed = arena.take<Scalar>(labels * labels);
-      settled_ = arena.take<bool>(work_.spans());
-    }
-    if (!problem.per_position && gradients.transitions) {
-      // Enough partial sums to fill the device, in at most twice the memory of the emissions.
-      const int64_t count =
-          std::clamp<int64_t>(2 * problem.layout.tokens / labels, 1, enough_blocks);
-      const int64_t parts = std::min(count / std::max<int64_t>(sequences, 1),
-                                     ceil_div<int64_t>(work_.mean_length(), 32));
-      partial_.parts = work_.chunks > 1 ? work_.chunks : int(std::max<int64_t>(parts, 1));
-      partial_.count = int(std::clamp<int64_t>(sequences * partial_.parts, 1, count));
-      partial_.sums = arena.take<Scalar>(count * labels * labels);
-      log_space_blocks_ = std::min<int64_t>(log_space_blocks_, partial_.count);
-    }
-    log_space_rows_ = arena.take<double>(std::min(work_.spans(), 4 * enough_blocks) *
-                                         LogSpaceSpan<Scalar>::kScratchRows * labels);
+    // Summing pairs waits on memory, so it wants many blocks; each has a K x K sum of its own.
+    const int64_t enough_blocks = (labels <= 64 ? 8 : 2) * queue.multiprocessors;
+    log_space_blocks_ = std::min(work_.spans(), enough_blocks);
+    log_space_rows_ =
+        arena.take<double>(log_space_blocks_ * LogSpaceSpan<Scalar>::kScratchRows * labels);
+    settled_ = arena.take<bool>(work_.spans());
+    if (problem.per_position) return;
+
+    exponentials_.matrix = arena.take<Scalar>(labels * labels);
+    if (gradients.emissions) exponentials_.transposed = arena.take<Scalar>(labels * labels);
+    if (!gradients.transitions) return;
+    // The partial sums take at most twice the memory of the emissions.
+    const int64_t count = std::clamp<int64_t>(2 * problem.layout.tokens / labels, 1, enough_blocks);
+    const int64_t parts = std::min(count / std::max<int64_t>(sequences, 1),
+                                   ceil_div<int64_t>(work_.mean_length(), 32));
+    partial_.parts = work_.chunks > 1 ? work_.chunks : int(std::max<int64_t>(parts, 1));
+    partial_.count = int(std::clamp<int64_t>(sequences * partial_.parts, 1, count));
+    partial_.sums = arena.take<Scalar>(partial_.count * labels * labels);
+    log_space_blocks_ = std::min<int64_t>(log_space_blocks_, partial_.count);
   }
 
   void run(Scalar* values, Report report) const {
     const Problem<Scalar>& problem = work_.problem;
-    const int64_t matrix_size = int64_t(problem.labels) * problem.labels;
     index(queue_, work_, exponentials_);
-    if (problem.per_position) {
-      if (gradients_.emissions) gather<Recursion::log_space>(queue_, work_, {gradients_.emissions});
-      if (gradients_.transitions) {
-        const int64_t matrices =
-            std::max<int64_t>(problem.layout.tokens - problem.layout.sequences, 0);
-        fill_zero(queue_, gradients_.transitions, matrices * matrix_size * sizeof(Scalar));
-      }
-      run_log_space(gradients_.transitions, 0);
-    } else {
-      gather<Recursion::rescaled>(queue_, work_, {gradients_.emissions});
-      if (work_.chunks > 1) find_borders<false>(queue_, work_, gradients_.emissions);
-      if (work_.chunks == 1 || gradients_.emissions) {  // the borders alone give the values
-        run_rescaled(queue_, work_, exponentials_, gradients_, settled_);
+    gather<Recursion::rescaled>(queue_, work_, {gradients_.emissions});
+    if (work_.chunks > 1) find_borders<false>(queue_, work_, gradients_.emissions);
+    if (work_.chunks == 1 || gradients_.emissions) {  // the borders alone give the values
+      run_rescaled(queue_, work_, exponentials_, gradients_, settled_);
+      if (problem.per_position) {
+        write_edges(queue_, work_, gradients_, settled_);
+        run_log_space(gradients_.transitions, 0);
+      } else {
         sum_pairs(queue_, work_, gradients_, exponentials_.matrix, settled_, partial_);
-        run_log_space(partial_.sums, matrix_size);
+        run_log_space(partial_.sums, int64_t(problem.labels) * problem.labels);
       }
     }
     sum_totals(queue_, work_, gradients_, partial_, values, report);

@@ -1,5 +1,5 @@
-// Forward-backward on logarithms, a block a span: the redo of what rescaling left unsettled, and
-// the path for per-position transitions. The recurrence is in cpu/log_space.h.
+// Forward-backward on logarithms, a block a span: the redo of what rescaling left unsettled.
+// The recurrence is in cpu/log_space.h.
 //
 // Scores are added in double, and only their differences from a peak are exponentiated in Scalar.
 // A slot's row is reused for its alpha, as K doubles.
@@ -92,7 +92,7 @@ class LogSpaceSpan {
           sum += pair;
           if (!pairs) continue;
           const Scalar term = pair * marginal_weight + (i == previous_tag && j == tag ? weight : 0);
-          pairs[from + j] = problem.per_position ? term : pairs[from + j] + term;
+          pairs[from + j] += term;
         }
         sum = warp_reduce(sum, Add{});
         if (lane_index() == 0) marginals_[i] = sum;
@@ -148,7 +148,6 @@ class LogSpaceSpan {
 inline constexpr int kLogSpaceThreads = 512;
 
 // Block n takes spans n, n + gridDim.x, ..., and adds their pairs at pairs + n * pair_step.
-// Without `settled`, it takes them all.
 template <class Scalar>
 CRF_KERNEL(kLogSpaceThreads)
 void log_space_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool* settled,
@@ -156,7 +155,7 @@ void log_space_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool
   scratch += int64_t(blockIdx.x) * LogSpaceSpan<Scalar>::kScratchRows * work.problem.labels;
   for (int64_t index = blockIdx.x; index < work.spans(); index += gridDim.x) {
     const Span span = work.span(index);
-    if (span.empty() || (settled && settled[index])) continue;
+    if (span.empty() || settled[index]) continue;
     LogSpaceSpan<Scalar> recursion(work, index, scratch);
     Sequence& sequence = work.sequences[span.sequence];
     double value = recursion.forward();

@@ -51,7 +51,11 @@ CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
     if (problem.tags) gold += work.path_term(b, first, length, slot);
   }
   gold = block_reduce(gold, Add{});
-  if (threadIdx.x == 0) work.sequences[b] = {first, length, gold, length ? NAN : gold};
+  if (threadIdx.x != 0) return;
+  work.sequences[b] =
+      length
+          ? Sequence{first, length, gold, NAN, work.tokens[first], work.tokens[first + length - 1]}
+          : Sequence{first, 0, gold, gold, 0, 0};
 }
 
 // One block: the peaks and exponentials of 32 columns. A barred column becomes all ones, and its
@@ -104,6 +108,7 @@ void index(const Queue& queue, const Work<Scalar>& work, Exponentials<Scalar> ex
 template <class Scalar, class Score>
 CRF_DEVICE Scalar warp_peak(int count, const Score& score) {
   Scalar peak = -kInfinity<Scalar>;
+  CRF_UNROLL_BY(4)
   for (int j = lane_index(); j < count; j += kWarp) {
     const Scalar value = score(j);
     peak = value == value ? std::fmax(peak, value) : kInfinity<Scalar>;
@@ -111,7 +116,31 @@ CRF_DEVICE Scalar warp_peak(int count, const Score& score) {
   return warp_reduce(peak, Max{});
 }
 
-enum class Recursion { rescaled, viterbi, log_space };
+enum class Recursion { rescaled, viterbi };
+
+// What a warp takes out of a set of scores. See kLargestOrdinaryScore for Viterbi's rule.
+template <class Scalar, Recursion kFor>
+struct Shift {
+  Scalar peak = 0, amount = 0;
+
+  Shift() = default;
+
+  template <class Score>
+  CRF_DEVICE Shift(int count, const Score& score) {
+    amount = peak = warp_peak<Scalar>(count, score);
+    if constexpr (kFor == Recursion::viterbi) {
+      if (peak > kLargestOrdinaryScore) {
+        const auto negated = [&](int j) { return std::isfinite(score(j)) ? -score(j) : -peak; };
+        amount = std::fmax(-warp_peak<Scalar>(count, negated), Scalar(0));
+      }
+      amount = finite_or_zero(amount);
+    }
+  }
+
+  static CRF_DEVICE Shift of(const Scalar* scores, int count) {
+    return scores ? Shift(count, [&](int j) { return scores[j]; }) : Shift();
+  }
+};
 
 // What a masked token gets. Both are optional.
 template <class Scalar>
@@ -143,38 +172,31 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
     if (masked.tags && lane_index() == 0) masked.tags[token] = kIgnoredTag;
     return;
   }
-  if constexpr (kFor != Recursion::log_space) {
-    const bool has_peaks = !place.first() && !problem.per_position;
-    const Scalar* before = place.first() ? problem.start : has_peaks ? work.peaks : nullptr;
-    const Scalar* after = place.last() ? problem.end : nullptr;
-    const auto peak_of = [&](const Scalar* scores, int count) {
-      return scores ? warp_peak<Scalar>(count, [&](int j) { return scores[j]; }) : Scalar(0);
-    };
-    Scalar top = warp_peak<Scalar>(labels, [&](int j) { return work.emission(token, j); });
-    Scalar top_before = peak_of(before, labels), top_after = peak_of(after, labels);
-    double shift = double(top) + top_before + top_after;
 
-    if constexpr (kFor == Recursion::viterbi) {
-      Scalar matrix_peak = top_before;
-      if (problem.per_position && !place.first()) {
-        const int64_t offset = problem.matrix_offset(token / layout.padded_length, token);
-        shift += matrix_peak = peak_of(problem.transitions + offset, labels * labels);
-      }
-      if (lane_index() == 0) work.row(slot)[labels] = finite_or_zero(matrix_peak);
-      if (has_peaks) before = nullptr;  // Viterbi takes one peak out of the whole matrix
-      top = finite_or_zero(top);
-      top_before = finite_or_zero(top_before), top_after = finite_or_zero(top_after);
-    }
-    if (lane_index() == 0) work.shifts[slot] = shift < kInfinity<double> ? shift : NAN;
+  // Shared transitions are known by their columns' peaks, which rescaling moves into the row.
+  using Taken = Shift<Scalar, kFor>;
+  const bool has_matrix = !place.first() && problem.per_position;
+  const Scalar* before = place.first() ? problem.start : has_matrix ? nullptr : work.peaks;
+  const Scalar* after = place.last() ? problem.end : nullptr;
+  const Taken own(labels, [&](int j) { return work.emission(token, j); });
+  const Taken from_before =
+      has_matrix
+          ? Taken::of(problem.matrix_into(token / layout.padded_length, token), labels * labels)
+          : Taken::of(before, labels);
+  const Taken from_after = Taken::of(after, labels);
+  if (kFor == Recursion::viterbi && !place.first()) before = nullptr;
 
-    for (int j = lane_index(); j < labels; j += kWarp) {
-      const Scalar score = (work.emission(token, j) - top) + (before ? before[j] - top_before : 0) +
-                           (after ? after[j] - top_after : 0);
-      work.row(slot)[j] = kFor == Recursion::rescaled ? std::exp(score) : score;
-      if (work.chunks > 1) {
-        work.log_states[slot * labels + j] =
-            work.state(token, j, place.first(), place.last()) - finite_or_zero(shift);
-      }
+  const bool valid = double(own.peak) + from_before.peak + from_after.peak < kInfinity<double>;
+  const double shift = valid ? double(own.amount) + from_before.amount + from_after.amount : NAN;
+  if (lane_index() == 0) work.shifts[slot] = shift, work.matrix_shifts[slot] = from_before.amount;
+  for (int j = lane_index(); j < labels; j += kWarp) {
+    const Scalar score = (work.emission(token, j) - own.amount) +
+                         (before ? before[j] - from_before.amount : 0) +
+                         (after ? after[j] - from_after.amount : 0);
+    work.row(slot)[j] = kFor == Recursion::rescaled ? std::exp(score) : score;
+    if (work.chunks > 1) {
+      work.log_states[slot * labels + j] =
+          work.state(token, j, place.first(), place.last()) - finite_or_zero(shift);
     }
   }
 }

@@ -1,26 +1,14 @@
 // The step of every recursion: a block multiplies a vector, spread over its threads, by a matrix.
 //
-// Thread n owns labels n, n + kTileLabels, ...: kOwned of them. apply() takes the vector's owned
-// entries and gives those of the product. With a key, it also returns the block's largest key,
-// which rides on the same barrier.
+// apply() takes each thread's part of the vector, and gives its part of the product. With a key,
+// it also returns the block's largest key, which rides on the same barrier.
 #pragma once
 
-#include "chain/cuda/work.h"
+#include "chain/cuda/pipeline.h"
 
 namespace crf::chain::cuda {
 
-inline constexpr int kTileLabels = 512;
-
-// Calls visit(n, label) for each label that this thread owns.
-template <int Owned, class Visit>
-CRF_DEVICE void for_owned(int labels, const Visit& visit) {
-  const int first = threadIdx.x, left = labels - first;
-  CRF_UNROLL
-  for (int n = 0; n < Owned; ++n) {
-    if (n * kTileLabels < left) visit(n, int64_t(first) + n * kTileLabels);
-  }
-}
-
+// The kinds of sum. element() turns what is stored into a term of the matrix, given its shift.
 template <class Scalar>
 struct Total {
   static constexpr Scalar kNothing = 0;
@@ -28,23 +16,32 @@ struct Total {
 
   static CRF_DEVICE Scalar element(Scalar stored, Scalar) { return stored; }
   CRF_DEVICE void add(Scalar left, Scalar right, int) { value += left * right; }
-  CRF_DEVICE void merge(Total later) { value += later.value; }
+  CRF_DEVICE void append(Total later) { value += later.value; }
+  CRF_DEVICE void merge(Total other) { value += other.value; }
 };
 
-// Terms come in rising order of index, so the lowest index wins a tie. The matrix loses its peak,
-// so that a common offset costs no precision.
+// Per-position transitions are exponentiated as they are read.
+template <class Scalar>
+struct EdgeTotal : Total<Scalar> {
+  static CRF_DEVICE Scalar element(Scalar stored, Scalar shift) { return std::exp(stored - shift); }
+};
+
+// The lowest index wins a tie. add() and append() take terms in rising order of index.
 template <class Scalar>
 struct Best {
   static constexpr Scalar kNothing = -kInfinity<Scalar>;
   Scalar value = kNothing;
   int index = 0;
 
-  static CRF_DEVICE Scalar element(Scalar stored, Scalar peak) { return stored - peak; }
-  CRF_DEVICE void add(Scalar left, Scalar right, int at) { merge({left + right, at}); }
-  CRF_DEVICE void merge(Best later) {
-    const bool better = later.value > value;
-    value = better ? later.value : value;
-    index = better ? later.index : index;
+  static CRF_DEVICE Scalar element(Scalar stored, Scalar shift) { return stored - shift; }
+  CRF_DEVICE void add(Scalar left, Scalar right, int at) { append({left + right, at}); }
+  CRF_DEVICE void append(Best later) {
+    index = later.value > value ? later.index : index;
+    value = std::fmax(value, later.value);
+  }
+  CRF_DEVICE void merge(Best other) {
+    if (other.value == value) index = std::min(index, other.index);
+    append(other);
   }
 };
 
@@ -57,32 +54,35 @@ struct alignas(16) Quad {
 template <class Scalar, class Sum, int Padded>
 class RegisterProduct {
  public:
-  static constexpr int kThreads = round_up(Padded, kWarp), kOwned = 1, kAhead = 4;
+  using Result = Sum;
+  static constexpr int kThreads = round_up(Padded, kWarp), kOwned = 1;
+  static constexpr int kAhead = Padded <= 64 ? 4 : 2;
   static constexpr bool kStreams = false;
 
-  static Grid grid(const Queue&, int64_t blocks, int, bool) {
+  static Grid grid(const Queue&, int64_t blocks, const Problem<Scalar>&) {
     return {blocks, kThreads, sizeof(ReductionSpace) + 2 * sizeof(Board)};
   }
 
   CRF_DEVICE RegisterProduct(int labels, size_t) : labels_(labels) {}
 
-  CRF_DEVICE void load(const Scalar* matrix, Scalar peak = 0) {
+  CRF_DEVICE void load(const Scalar* matrix, Scalar shift = 0) {
+    const int rows = int(threadIdx.x) < labels_ ? labels_ : 0;
+    matrix += threadIdx.x;
     CRF_UNROLL
-    for (int i = 0; i < Padded; ++i) {
-      const bool inside = i < labels_ && int(threadIdx.x) < labels_;
-      column_[i] = inside ? Sum::element(matrix[i * labels_ + threadIdx.x], peak) : 0;
-    }
+    for (int i = 0; i < Padded; ++i) column_[i] = i < rows ? matrix[i * labels_] : shift;
+    CRF_UNROLL
+    for (int i = 0; i < Padded; ++i) column_[i] = Sum::element(column_[i], shift);
   }
 
   template <bool Keyed>
-  CRF_DEVICE unsigned apply(const Scalar (&vector)[1], Sum (&product)[1], unsigned key) {
+  CRF_DEVICE unsigned apply(const Part<Scalar, 1>& vector, Part<Sum, 1>& product, unsigned key) {
     // Two boards take turns, so one barrier a step is enough.
     Board& board = shared_after_reduction<Board>()[turn_ ^= 1];
-    board.quads[threadIdx.x / 4].at[threadIdx.x % 4] = vector[0];
-    if constexpr (Keyed) key = warp_max(key);
+    board.entries[threadIdx.x] = vector[0];
     if constexpr (kThreads == kWarp) {
       sync_warp();
     } else {
+      if constexpr (Keyed) key = warp_max(key);
       if (Keyed && lane_index() == 0) board.keys[warp_index()] = key;
       sync_block();
       CRF_UNROLL
@@ -94,20 +94,21 @@ class RegisterProduct {
     Sum sums[kChains];
     CRF_UNROLL
     for (int q = 0; q < Padded / 4; ++q) {
-      const Quad<Scalar> quad = board.quads[q];
+      const Quad<Scalar> quad = reinterpret_cast<const Quad<Scalar>*>(board.entries)[q];
       CRF_UNROLL
       for (int i = 4 * q; i < 4 * q + 4; ++i) {
         sums[i / (Padded / kChains)].add(quad.at[i % 4], column_[i], i);
       }
     }
-    sums[0].merge(sums[1]), sums[2].merge(sums[3]), sums[0].merge(sums[2]);
+    if constexpr (Keyed && kThreads == kWarp) key = warp_max(key);
+    sums[0].append(sums[1]), sums[2].append(sums[3]), sums[0].append(sums[2]);
     product[0] = sums[0];
     return key;
   }
 
  private:
-  struct Board {
-    Quad<Scalar> quads[kThreads / 4];
+  struct alignas(16) Board {
+    Scalar entries[kThreads];
     unsigned keys[4];
   };
 
@@ -116,37 +117,59 @@ class RegisterProduct {
 };
 
 // As many rows of the matrix as fit stay in shared memory, and the rest stream in at every step.
-// With few labels, groups of threads split the rows; with many, a thread takes a tile of columns.
+// With few labels, groups of threads split the rows; with many, a thread takes a column of each
+// tile in turn.
 template <class Scalar, class Sum, int Owned>
 class MemoryProduct {
  public:
-  static constexpr int kThreads = Owned == 1 ? 1024 : kTileLabels;
+  using Result = Sum;
+  // Exponentials need more registers than a thread of the largest block may have.
+  static constexpr int kThreads =
+      Owned == 1 && !std::is_same_v<Sum, EdgeTotal<Scalar>> ? 1024 : kTileLabels;
   static constexpr int kOwned = Owned, kAhead = Owned == 1 ? 1 : 0;
-  static constexpr bool kStreams = true;  // load() may be called at every step
+  static constexpr bool kStreams = true;  // it has stream()
 
-  static Grid grid(const Queue& queue, int64_t blocks, int labels, bool resident) {
-    const int threads = std::min(kThreads + 0, groups(labels) * round_up(labels, kWarp));
+  static Grid grid(const Queue& queue, int64_t blocks, const Problem<Scalar>& problem) {
+    const int labels = problem.labels;
+    const int threads = std::min(int(kThreads), groups(labels) * round_up(labels, kWarp));
     const size_t row_bytes = labels * sizeof(Scalar), fixed = fixed_bytes(labels);
-    const size_t rows = std::min<size_t>(labels, (queue.shared_bytes - fixed) / row_bytes);
     if (fixed > queue.shared_bytes) {
       throw std::invalid_argument("this GPU has too little shared memory for so many labels");
     }
-    return {blocks, threads, fixed + (resident && Owned == 1 ? rows * row_bytes : 0)};
+    const size_t rows = std::min<size_t>(labels, (queue.shared_bytes - fixed) / row_bytes);
+    return {blocks, threads, fixed + (Owned == 1 && !problem.per_position ? rows * row_bytes : 0)};
   }
 
   CRF_DEVICE MemoryProduct(int labels, size_t shared_bytes) : labels_(labels) {
-    const int rows = int((shared_bytes - fixed_bytes(labels)) / (labels * sizeof(Scalar)));
-    resident_ = rows / 4 * 4;
+    const int rows = int(shared_bytes - fixed_bytes(labels)) / int(labels * sizeof(Scalar));
+    const int width = round_up(labels, kWarp);
+    resident_ = rows == labels ? rows : rows / kBatch * kBatch;
+    groups_ = groups(labels);
+    column_ = threadIdx.x % width;
+    // Every group takes a share of both parts, so that all wait on memory equally.
+    near_ = share(0, resident_, threadIdx.x / width);
+    far_ = share(resident_, labels, threadIdx.x / width);
+    if (threadIdx.x < kBatch && labels + threadIdx.x < round_up(labels, kBatch)) {
+      entries()[labels + threadIdx.x] = Sum::kNothing;
+    }
   }
 
-  CRF_DEVICE void load(const Scalar* matrix, Scalar peak = 0) {
-    matrix_ = matrix, peak_ = peak;
+  CRF_DEVICE void load(const Scalar* matrix, Scalar shift = 0) {
+    stream(matrix, shift, false);
+    CRF_UNROLL_BY(4)
     for (int n = threadIdx.x; n < resident_ * labels_; n += blockDim.x) cache()[n] = matrix[n];
   }
 
+  // For a matrix that serves one step.
+  CRF_DEVICE void stream(const Scalar* matrix, Scalar shift, bool transposed) {
+    matrix_ = matrix, shift_ = shift, transposed_ = transposed;
+  }
+
   template <bool Keyed>
-  CRF_DEVICE unsigned apply(const Scalar (&vector)[Owned], Sum (&product)[Owned], unsigned key) {
-    for_owned<Owned>(labels_, [&](int n, int64_t j) { entries()[j] = vector[n]; });
+  CRF_DEVICE unsigned apply(const Part<Scalar, Owned>& vector, Part<Sum, Owned>& product,
+                            unsigned key) {
+    const Owner<Owned> owner(labels_);
+    owner.each([&](int n) { owner.write(entries() + threadIdx.x, n, vector[n]); });
     if constexpr (Keyed) {
       key = warp_max(key);
       if (lane_index() == 0) keys()[warp_index()] = key;
@@ -154,31 +177,26 @@ class MemoryProduct {
     sync_block();
     if constexpr (Keyed) key = warp_max(lane_index() < warp_count() ? keys()[lane_index()] : 0u);
 
+    const int row_step = transposed_ ? 1 : labels_, column_step = transposed_ ? labels_ : 1;
     if constexpr (Owned == 1) {
-      const int width = round_up(labels_, kWarp), count = groups(labels_);
-      const int group = threadIdx.x / width, column = threadIdx.x % width;
-      // Every group takes its share of both parts, so that all wait on memory equally.
-      Sum near, far;
-      if (column < labels_) {
-        add_share(far, matrix_, column, resident_, labels_, group, count);
-        add_share(near, cache(), column, 0, resident_, group, count);
+      Sum sum;
+      if (column_ < labels_) {
+        add_rows(sum, cache() + column_, labels_, near_);
+        add_rows(sum, matrix_ + column_ * column_step, row_step, far_);
       }
-      partials()[threadIdx.x] = near;
-      partials()[blockDim.x + threadIdx.x] = far;
+      partials()[threadIdx.x] = sum;
       sync_block();
-      product[0] = Sum{};
-      for (int n = 0; group == 0 && n < 2 * count; ++n) {
-        product[0].merge(partials()[n * width + column]);
+      product[0] = owner.has(0) ? sum : Sum{};
+      for (int group = 1; owner.has(0) && group < groups_; ++group) {
+        product[0].merge(partials()[group * round_up(labels_, kWarp) + threadIdx.x]);
       }
     } else {
-      for_owned<Owned>(labels_, [&](int n, int64_t) { product[n] = Sum{}; });
-      const Scalar* row = matrix_;
       CRF_UNROLL_BY(1)
-      for (int i = 0; i < labels_; ++i, row += labels_) {
-        const Scalar entry = entries()[i];
-        for_owned<Owned>(labels_, [&](int n, int64_t j) {
-          product[n].add(entry, Sum::element(row[j], peak_), i);
-        });
+      for (int n = 0; n < Owned; ++n) {  // the results move down, so no index is dynamic
+        const int column = threadIdx.x + n * kTileLabels;
+        Sum sum;
+        if (column < labels_) add_rows(sum, matrix_ + column * column_step, row_step, {0, labels_});
+        owner.each([&](int m) { product[m] = m + 1 < Owned ? product[(m + 1) % Owned] : sum; });
       }
       sync_block();
     }
@@ -186,65 +204,91 @@ class MemoryProduct {
   }
 
  private:
+  static constexpr int kBatch = 8;  // rows whose loads are in flight together
+
+  struct Rows {
+    int begin, end;
+  };
+
   static CRF_HOST_DEVICE int groups(int labels) {
-    return std::max(1, std::min(kThreads / round_up(labels, kWarp), std::min(labels / 16, 4)));
-  }
-  static CRF_HOST_DEVICE size_t partial_count(int labels) {
-    return Owned == 1 ? 2 * groups(labels) * round_up(labels, kWarp) : 0;
+    const int useful = std::min(ceil_div(labels, int(kBatch)), 4);
+    return std::max(1, std::min(kThreads / round_up(labels, kWarp), useful));
   }
   static CRF_HOST_DEVICE size_t fixed_bytes(int labels) {
+    const size_t partials = Owned == 1 ? groups(labels) * round_up(labels, kWarp) : 0;
     return sizeof(ReductionSpace) + kWarp * sizeof(unsigned) +
-           round_up(labels, 4) * sizeof(Scalar) + partial_count(labels) * sizeof(Sum);
+           round_up(labels, int(kBatch)) * sizeof(Scalar) + partials * sizeof(Sum);
+  }
+
+  CRF_DEVICE Rows share(int begin, int end, int group) const {
+    const int size = round_up(ceil_div(end - begin, groups_), int(kBatch));
+    return {begin + group * size, std::min(begin + (group + 1) * size, end)};
   }
 
   CRF_DEVICE unsigned* keys() const { return shared_after_reduction<unsigned>(); }
   CRF_DEVICE Scalar* entries() const { return reinterpret_cast<Scalar*>(keys() + kWarp); }
   CRF_DEVICE Sum* partials() const {
-    return reinterpret_cast<Sum*>(entries() + round_up(labels_, 4));
+    return reinterpret_cast<Sum*>(entries() + round_up(labels_, int(kBatch)));
   }
-  CRF_DEVICE Scalar* cache() const {
-    return reinterpret_cast<Scalar*>(partials() + partial_count(labels_));
-  }
+  CRF_DEVICE Scalar* cache() const { return reinterpret_cast<Scalar*>(partials() + blockDim.x); }
 
-  // Adds one of `parts` runs of the rows [first, last), where `first` is a multiple of 4.
-  CRF_DEVICE void add_share(Sum& sum, const Scalar* matrix, int column, int first, int last,
-                            int part, int parts) const {
-    const int size = round_up(ceil_div(last - first, parts), 4);
-    int i = first + part * size;
-    const int end = std::min(i + size, last);
-    const Scalar* element = matrix + i * labels_ + column;
-    CRF_UNROLL_BY(4)
-    for (; i + 4 <= end; i += 4, element += 4 * labels_) {
-      const Quad<Scalar> quad = *reinterpret_cast<const Quad<Scalar>*>(entries() + i);
+  template <int Count, class Read>
+  CRF_DEVICE void add_batch(Sum& sum, int first, const Read& read) const {
+    Scalar elements[Count];
+    CRF_UNROLL
+    for (int n = 0; n < Count; ++n) elements[n] = read(n);
+    CRF_UNROLL
+    for (int n = 0; n < Count; n += 4) {
+      const Quad<Scalar> quad = *reinterpret_cast<const Quad<Scalar>*>(entries() + first + n);
       CRF_UNROLL
-      for (int n = 0; n < 4; ++n) {
-        sum.add(quad.at[n], Sum::element(element[n * labels_], peak_), i + n);
+      for (int m = 0; m < 4; ++m) {
+        sum.add(quad.at[m], Sum::element(elements[n + m], shift_), first + n + m);
       }
     }
-    for (; i < end; ++i, element += labels_)
-      sum.add(entries()[i], Sum::element(*element, peak_), i);
+  }
+
+  // A run begins at a multiple of kBatch. Only the matrix's last can be ragged, and the entries
+  // past its end count for nothing.
+  CRF_DEVICE void add_rows(Sum& sum, const Scalar* column, int row_step, Rows rows) const {
+    constexpr int kLongBatch = (Owned == 1 ? 64 : 128) / sizeof(Scalar);
+    int i = rows.begin;
+    CRF_UNROLL_BY(1)
+    for (; i + kLongBatch <= rows.end; i += kLongBatch) {
+      add_batch<kLongBatch>(sum, i, [&](int n) { return column[(i + n) * row_step]; });
+    }
+    CRF_UNROLL_BY(1)
+    for (; i < rows.end; i += kBatch) {
+      add_batch<kBatch>(sum, i,
+                        [&](int n) { return column[std::min(i + n, labels_ - 1) * row_step]; });
+    }
   }
 
   const Scalar* matrix_ = nullptr;
-  Scalar peak_ = 0;
-  int labels_, resident_;
+  Scalar shift_ = 0;
+  bool transposed_ = false;
+  int labels_, resident_, groups_, column_;
+  Rows near_, far_;
 };
 
-// Calls body(static_cast<Product*>(nullptr)) with the product that suits the problem.
+// These call body(static_cast<Product*>(nullptr)) with the product that suits the problem.
+template <class Sum, class Scalar, class Body>
+void with_memory_product(const Problem<Scalar>& problem, const Body& body) {
+  using Narrow = MemoryProduct<Scalar, Sum, 1>;
+  if (problem.labels <= Narrow::kThreads) return body(static_cast<Narrow*>(nullptr));
+  body(static_cast<MemoryProduct<Scalar, Sum, kMaxLabels / kTileLabels>*>(nullptr));
+}
+
 template <class Sum, class Scalar, class Body>
 void with_product(const Problem<Scalar>& problem, const Body& body) {
-  const auto in_registers = [&]<int Padded>() {
-    const bool fits = !problem.per_position && problem.labels <= Padded;
-    if (fits) body(static_cast<RegisterProduct<Scalar, Sum, Padded>*>(nullptr));
-    return fits;
+  const auto in_registers = [&]<int... Padded>(std::integer_sequence<int, Padded...>) {
+    return ((problem.labels <= Padded &&
+             (body(static_cast<RegisterProduct<Scalar, Sum, Padded>*>(nullptr)), true)) ||
+            ...);
   };
-  if (in_registers.template operator()<8>() || in_registers.template operator()<16>() ||
-      in_registers.template operator()<24>() || in_registers.template operator()<32>() ||
-      in_registers.template operator()<64>()) {
-    return;
-  }
-  if (problem.labels <= 1024) return body(static_cast<MemoryProduct<Scalar, Sum, 1>*>(nullptr));
-  body(static_cast<MemoryProduct<Scalar, Sum, kMaxLabels / kTileLabels>*>(nullptr));
+  using Sizes =
+      std::conditional_t<sizeof(Scalar) == 4, std::integer_sequence<int, 8, 16, 24, 32, 64, 128>,
+                         std::integer_sequence<int, 16, 32, 64>>;
+  if (problem.per_position || !in_registers(Sizes{})) with_memory_product<Sum>(problem, body);
 }
 
 }  // namespace crf::chain::cuda

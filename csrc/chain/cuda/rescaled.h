@@ -34,58 +34,64 @@ struct Exponent {
 template <class Scalar, class Product>
 class RescaledSpan {
   static constexpr int kOwned = Product::kOwned;
+  static constexpr bool kEdges = std::is_same_v<typename Product::Result, EdgeTotal<Scalar>>;
+  using Vector = Part<Scalar, kOwned>;
+  using Sums = Part<typename Product::Result, kOwned>;
+  using Edge = typename EdgeCursor<Scalar>::Edge;
 
  public:
   CRF_DEVICE RescaledSpan(const Work<Scalar>& work, Span span, size_t shared_bytes)
-      : work_(work), span_(span), labels_(work.problem.labels), product_(labels_, shared_bytes) {}
+      : work_(work),
+        span_(span),
+        labels_(work.problem.labels),
+        owner_(labels_),
+        product_(labels_, shared_bytes) {}
 
   // Returns log Z less the shifts, which is NaN if the recursion cannot be trusted.
   CRF_DEVICE double forward(const Scalar* matrix, bool keep) {
-    const int64_t begin = span_.begin + span_.opens;
-    const double* entry = work_.entries + int64_t(blockIdx.x) * labels_;
-    for_owned<kOwned>(labels_, [&](int n, int64_t j) {
-      u_[n] = span_.opens ? work_.row(span_.begin)[j] : std::exp(Scalar(entry[j]));
-      if (span_.opens) work_.row(span_.begin)[labels_ + j] = 0;
-    });
-    if (begin < span_.end) product_.load(matrix);
+    const int64_t begin = span_.begin + span_.opens, stride = work_.row_size;
+    if (span_.opens) {
+      u_ = owner_.read(own_row(span_.begin), Scalar(0));
+      owner_.each([&](int n) { owner_.write(own_row(span_.begin) + labels_, n, Scalar(0)); });
+    } else {
+      u_ = exponentiated(work_.entries);
+    }
+    if constexpr (!kEdges) product_.load(matrix);
 
-    struct Emissions {
-      Scalar at[kOwned] = {};
+    struct Slot {
+      Vector emissions;
+      Edge edge;
     };
     int64_t exponents = 0;
     Scalar least = 1;
-    Scalar* row = work_.row(begin);
-    pipelined<Product::kAhead>(
-        span_.end - begin,
-        [&](int64_t step) {
-          Emissions emissions;
-          const Scalar* from = work_.row(begin + step);
-          for_owned<kOwned>(labels_, [&](int n, int64_t j) { emissions.at[n] = from[j]; });
-          return emissions;
-        },
-        [&](int64_t, const Emissions& emissions) {
-          unsigned exponent = 0;
-          CRF_UNROLL
-          for (int n = 0; n < kOwned; ++n) {
-            exponent = std::max(exponent, Exponent<Scalar>::of(u_[n]));
-          }
-          Total<Scalar> incoming[kOwned];
-          exponent = product_.template apply<true>(u_, incoming, exponent);
-          exponents += exponent;
-          const Scalar scale = Exponent<Scalar>::cancel(exponent);
-          for_owned<kOwned>(labels_, [&](int n, int64_t j) {
-            const Scalar emission = emissions.at[n] * scale;
-            if (keep) row[j] = emission, row[labels_ + j] = u_[n];
-            least = std::fmin(least, incoming[n].value);
-            u_[n] = incoming[n].value * emission;
-          });
-          row += work_.row_size;
-        });
-
-    const double* exit = work_.exits + int64_t(blockIdx.x) * labels_;
-    for_owned<kOwned>(labels_, [&](int n, int64_t j) {
-      b_[n].value = span_.closes || !keep ? 1 : std::exp(Scalar(exit[j]));
+    const Scalar* ahead = own_row(begin) - stride;
+    Scalar *w = own_row(begin), *before = w + labels_;
+    EdgeCursor<Scalar> edges(work_, begin);
+    const auto load = [&](bool wanted) {
+      return Slot{owner_.read(ahead += stride, Scalar(0), wanted), edges.next(kEdges && wanted, 1)};
+    };
+    pipelined<Product::kAhead>(span_.end - begin, load, [&](const Slot& slot) {
+      unsigned exponent = 0;
+      owner_.each([&](int n) { exponent = std::max(exponent, Exponent<Scalar>::of(u_[n])); });
+      Sums incoming;
+      use(slot.edge, false);
+      exponents += exponent = product_.template apply<true>(u_, incoming, exponent);
+      owner_.each([&](int n) {
+        const Scalar emission = slot.emissions[n] * Exponent<Scalar>::cancel(exponent);
+        owner_.write(w, n, emission, keep);
+        owner_.write(before, n, u_[n], keep);
+        least = std::fmin(least, owner_.has(n) ? incoming[n].value : least);
+        u_[n] = incoming[n].value * emission;
+      });
+      w += stride, before += stride;
     });
+
+    if (span_.closes || !keep) {
+      owner_.each([&](int n) { b_[n].value = 1; });
+    } else {
+      const Vector exit = exponentiated(work_.exits);
+      owner_.each([&](int n) { b_[n].value = exit[n]; });
+    }
     const Scalar mass = normalise(least >= kMassFloor<Scalar> ? 0 : NAN);
     if (!(mass >= kMassFloor<Scalar>)) return NAN;
     exponents -= (span_.end - begin) * Exponent<Scalar>::kBias;
@@ -96,56 +102,89 @@ class RescaledSpan {
     const Problem<Scalar>& problem = work_.problem;
     const Scalar weight = gradients.weight(span_.sequence);
     const Scalar marginal_weight = problem.tags ? -weight : weight;
-    const int64_t last = span_.end - 1, steps = span_.end - span_.begin;
-    if (steps > 1) product_.load(transposed);
+    const int64_t last = span_.end - 1, stride = work_.row_size;
+
+    if constexpr (!kEdges) product_.load(transposed);
 
     struct Slot {
-      Scalar emissions[kOwned] = {}, before[kOwned] = {};
-      int64_t token = 0;
-      int tag = -1;
+      Vector emissions, before;
+      int64_t token;
+      int tag;
+      Edge edge;
     };
-    Scalar* row = work_.row(last);
-    pipelined<Product::kAhead>(
-        steps,
-        [&](int64_t step) {
-          Slot slot;
-          const Scalar* from = work_.row(last - step);
-          for_owned<kOwned>(labels_, [&](int n, int64_t j) {
-            slot.emissions[n] = from[j], slot.before[n] = from[labels_ + j];
-          });
-          slot.token = work_.tokens[last - step];
-          if (problem.tags) slot.tag = work_.tags[last - step];
-          return slot;
+    const Scalar* ahead = own_row(last) + stride;
+    const int64_t* tokens = work_.tokens + span_.end;
+    const int* tags = work_.tags + span_.end;
+    EdgeCursor<Scalar> edges(work_, last);
+    const auto read = [&](const Scalar* own, const int64_t* token, const int* tag, bool wanted) {
+      return Slot{owner_.read(own, Scalar(0), wanted),
+                  owner_.read(own + labels_, Scalar(0), wanted),
+                  wanted ? *token : 0,
+                  wanted && problem.tags ? *tag : -1,
+                  {}};
+    };
+    const auto load = [&](bool wanted) {
+      Slot slot = read(ahead -= stride, --tokens, --tags, wanted);
+      slot.edge = edges.next(kEdges && wanted, -1);
+      return slot;
+    };
+    Scalar *row = own_row(last), *const out = gradients.emissions + threadIdx.x;
+    const auto emit = [&](const Slot& slot) {
+      Vector w;
+      owner_.each([&](int n) {
+        const Scalar gold = int(threadIdx.x) + n * kTileLabels == slot.tag ? weight : 0;
+        owner_.write(row, n, w[n] = slot.emissions[n] * b_[n].value);
+        store_if(owner_.has(n), out + slot.token * problem.row_stride + n * kTileLabels,
+                 u_[n] * b_[n].value * marginal_weight + gold);
+      });
+      u_ = slot.before;
+      row -= stride;
+      return w;
+    };
+    // Normalising now and then stops rounding from drifting.
+    pipelined<Product::kAhead, 64>(
+        last - span_.begin, load,
+        [&](const Slot& slot) {
+          use(slot.edge, true);
+          product_.template apply<false>(emit(slot), b_, 0);
         },
-        [&](int64_t step, const Slot& slot) {
-          if (int(step) % 64 == 63) normalise(0);  // stops rounding from drifting
-          Scalar w[kOwned] = {};
-          Scalar* out = gradients.emissions + slot.token * problem.row_stride;
-          for_owned<kOwned>(labels_, [&](int n, int64_t j) {
-            row[j] = w[n] = slot.emissions[n] * b_[n].value;
-            out[j] = u_[n] * b_[n].value * marginal_weight + (j == slot.tag ? weight : 0);
-            u_[n] = slot.before[n];
-          });
-          if (step + 1 < steps) product_.template apply<false>(w, b_, 0);
-          row -= work_.row_size;
-        });
+        [&] { normalise(0); });
+    emit(read(row, work_.tokens + span_.begin, work_.tags + span_.begin, true));
   }
 
  private:
+  CRF_DEVICE Scalar* own_row(int64_t slot) const { return work_.row(slot) + threadIdx.x; }
+
+  // This span's row of an array of logarithms at the chunks' borders.
+  CRF_DEVICE Vector exponentiated(const double* borders) const {
+    Vector part =
+        owner_.read(borders + int64_t(blockIdx.x) * labels_ + threadIdx.x, -kInfinity<Scalar>);
+    owner_.each([&](int n) { part[n] = std::exp(part[n]); });
+    return part;
+  }
+
+  CRF_DEVICE void use(Edge edge, bool transposed) {
+    if constexpr (kEdges) {
+      product_.stream(work_.problem.matrix_into(span_.sequence, edge.token), edge.shift,
+                      transposed);
+    }
+  }
+
   // Scales b so that the marginals u * b sum to 1. Returns what they, and `extra`, summed to.
   CRF_DEVICE Scalar normalise(Scalar extra) {
-    for_owned<kOwned>(labels_, [&](int n, int64_t) { extra += u_[n] * b_[n].value; });
+    owner_.each([&](int n) { extra += u_[n] * b_[n].value; });
     const Scalar mass = block_reduce(extra, Add{}), inverse = 1 / mass;
-    for_owned<kOwned>(labels_, [&](int n, int64_t) { b_[n].value *= inverse; });
+    owner_.each([&](int n) { b_[n].value *= inverse; });
     return mass;
   }
 
   const Work<Scalar>& work_;
   const Span span_;
   const int labels_;
+  const Owner<kOwned> owner_;
   Product product_;
-  Scalar u_[kOwned] = {};
-  Total<Scalar> b_[kOwned];
+  Vector u_;
+  Sums b_;
 };
 
 // settled[span] is false where the log-space kernel must take over: on underflow, and wherever
@@ -178,11 +217,13 @@ void rescaled_kernel(Work<Scalar> work, Exponentials<Scalar> exponentials,
 template <class Scalar>
 void run_rescaled(const Queue& queue, const Work<Scalar>& work, Exponentials<Scalar> exponentials,
                   const Gradients<Scalar>& gradients, bool* settled) {
-  with_product<Total<Scalar>>(work.problem, [&]<class Product>(Product*) {
-    const Grid grid = Product::grid(queue, work.spans(), work.problem.labels, true);
+  const auto run = [&]<class Product>(Product*) {
+    const Grid grid = Product::grid(queue, work.spans(), work.problem);
     launch(queue, grid, rescaled_kernel<Scalar, Product>, work, exponentials, gradients, settled,
            grid.shared_bytes);
-  });
+  };
+  if (work.problem.per_position) return with_memory_product<EdgeTotal<Scalar>>(work.problem, run);
+  with_product<Total<Scalar>>(work.problem, run);
 }
 
 }  // namespace crf::chain::cuda

@@ -1,6 +1,5 @@
 // The best path: delta_t[j] = max_i (delta_{t-1}[i] + transitions[i, j]) + emissions_t[j], with a
 // back-pointer for each slot and label. Ties go to the lowest label, with or without chunks.
-// A slot's row holds its emissions, and then the peak of the matrix that enters it.
 #pragma once
 
 #include "chain/cuda/chunks.h"
@@ -24,54 +23,51 @@ void viterbi_kernel(Work<Scalar> work, BackPointers pointers, size_t shared_byte
   if (span.empty()) return;
   const int64_t begin = span.begin + span.opens;
 
-  Scalar delta[kOwned];
-  CRF_UNROLL
-  for (Scalar& score : delta) score = Best<Scalar>::kNothing;
-  for_owned<kOwned>(labels, [&](int n, int64_t j) {
-    delta[n] =
-        span.opens ? work.row(span.begin)[j] : work.entries[int64_t(blockIdx.x) * labels + j];
-  });
+  const Owner<kOwned> owner(labels);
+  constexpr Scalar kNothing = Best<Scalar>::kNothing;
+  const double* entry = work.entries + int64_t(blockIdx.x) * labels + threadIdx.x;
+  Part<Scalar, kOwned> delta = span.opens ? owner.read(work.row(span.begin) + threadIdx.x, kNothing)
+                                          : owner.read(entry, kNothing);
   const auto largest = [&] {
-    Scalar top = Best<Scalar>::kNothing;
-    for_owned<kOwned>(labels, [&](int n, int64_t) { top = std::fmax(top, delta[n]); });
+    Scalar top = kNothing;
+    owner.each([&](int n) { top = std::fmax(top, delta[n]); });
     return block_reduce(top, Max{});
   };
-
-  Product product(labels, shared_bytes);
-  const auto load_matrix = [&](int64_t slot) {
-    product.load(work.matrix_into(span.sequence, slot), work.row(slot)[labels]);
+  const auto recentre = [&] {  // keeps delta near zero, where Scalar is finest
+    const Scalar top = finite_or_zero(largest());
+    owner.each([&](int n) { delta[n] -= top > kLargestOrdinaryScore ? 0 : top; });
   };
-  if (!work.problem.per_position && begin < span.end) load_matrix(begin);
-  struct Emissions {
-    Scalar at[kOwned] = {};
+
+  const bool streams = Product::kStreams && work.problem.per_position;
+  Product product(labels, shared_bytes);
+  if (!streams && begin < span.end)
+    product.load(work.problem.transitions, work.matrix_shifts[begin]);
+  struct Slot {
+    Part<Scalar, kOwned> emissions;
+    typename EdgeCursor<Scalar>::Edge edge;
+  };
+  const Scalar* ahead = work.row(begin - 1) + threadIdx.x;
+  EdgeCursor<Scalar> edges(work, begin);
+  const auto load = [&](bool wanted) {
+    return Slot{owner.read(ahead += labels, kNothing, wanted), edges.next(streams && wanted, 1)};
   };
   int origin = threadIdx.x;
-  uint16_t* out = pointers.steps + begin * labels;
-  pipelined<Product::kAhead>(
-      span.end - begin,
-      [&](int64_t step) {
-        Emissions emissions;
-        const Scalar* from = work.row(begin + step);
-        for_owned<kOwned>(labels, [&](int n, int64_t j) { emissions.at[n] = from[j]; });
-        return emissions;
-      },
-      [&](int64_t step, const Emissions& emissions) {
-        if (int(step) % 16 == 15) {  // keeps delta near zero, where Scalar is finest
-          const Scalar top = finite_or_zero(largest());
-          for_owned<kOwned>(labels, [&](int n, int64_t) { delta[n] -= top; });
-        }
-        if constexpr (Product::kStreams) {
-          if (work.problem.per_position) load_matrix(begin + step);
-        }
-        Best<Scalar> best[kOwned];
-        product.template apply<false>(delta, best, 0);
-        for_owned<kOwned>(labels, [&](int n, int64_t j) {
-          delta[n] = best[n].value + emissions.at[n];
-          out[j] = uint16_t(best[n].index);
-        });
-        if constexpr (Product::kThreads == kWarp) origin = shuffle(origin, best[0].index);
-        out += labels;
-      });
+  uint16_t* out = pointers.steps + begin * labels + threadIdx.x;
+  const auto step = [&](const Slot& slot) {
+    if constexpr (Product::kStreams) {
+      const Scalar* matrix = work.problem.matrix_into(span.sequence, slot.edge.token);
+      if (streams) product.stream(matrix, slot.edge.shift, false);
+    }
+    Part<Best<Scalar>, kOwned> best;
+    product.template apply<false>(delta, best, 0);
+    owner.each([&](int n) {
+      delta[n] = best[n].value + slot.emissions[n];
+      owner.write(out, n, uint16_t(best[n].index));
+    });
+    if constexpr (Product::kThreads == kWarp) origin = shuffle(origin, best[0].index);
+    out += labels;
+  };
+  pipelined<Product::kAhead, 16>(span.end - begin, load, step, recentre);
 
   if (work.chunks > 1 && int(threadIdx.x) < labels) {
     pointers.origins[int64_t(blockIdx.x) * labels + threadIdx.x] = uint16_t(origin);
@@ -79,8 +75,8 @@ void viterbi_kernel(Work<Scalar> work, BackPointers pointers, size_t shared_byte
   if (!span.closes) return;
   const Scalar top = largest();
   float lowest = -float(labels - 1);  // negated, to be found as a maximum
-  for_owned<kOwned>(labels, [&](int n, int64_t j) {
-    if (delta[n] == top) lowest = std::fmax(lowest, -float(j));
+  owner.each([&](int n) {
+    if (delta[n] == top) lowest = std::fmax(lowest, -float(threadIdx.x + n * kTileLabels));
   });
   lowest = block_reduce(lowest, Max{});
   if (threadIdx.x == 0) pointers.last_labels[span.sequence] = -int(lowest);
@@ -154,7 +150,7 @@ template <class Scalar>
 class Viterbi {
  public:
   Viterbi(const Queue& queue, const Problem<Scalar>& problem, Arena& arena)
-      : queue_(queue), work_(problem, chunks_for(queue, problem), problem.labels + 1, arena) {
+      : queue_(queue), work_(problem, chunks_for(queue, problem), problem.labels, arena) {
     pointers_.steps = arena.take<uint16_t>(problem.layout.tokens * problem.labels);
     pointers_.origins = arena.take<uint16_t>(work_.chunks > 1 ? work_.spans() * problem.labels : 0);
     pointers_.last_labels = arena.take<int>(problem.layout.sequences);
@@ -167,7 +163,7 @@ class Viterbi {
     gather<Recursion::viterbi>(queue_, work_, {nullptr, tags});
     if (work_.chunks > 1) find_borders<true>(queue_, work_, false);
     with_product<Best<Scalar>>(problem, [&]<class Product>(Product*) {
-      const Grid grid = Product::grid(queue_, work_.spans(), problem.labels, !problem.per_position);
+      const Grid grid = Product::grid(queue_, work_.spans(), problem);
       launch(queue_, grid, viterbi_kernel<Scalar, Product>, work_, pointers_, grid.shared_bytes);
     });
     const int run = std::min(kWalkPointers / problem.labels, 256);

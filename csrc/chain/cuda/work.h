@@ -20,6 +20,7 @@ struct Sequence {
   int64_t first, length;  // in slots
   double gold;            // NaN if a tag or the offsets are out of range
   double value;
+  int64_t first_token, last_token;  // 0 if it is empty
 };
 
 // Slots [begin, end) of a sequence.
@@ -63,13 +64,14 @@ struct Work {
   Problem<Scalar> problem;
   int chunks;  // of each sequence
 
-  Sequence* sequences;  // [B]
-  Place* places;        // [tokens]
-  int64_t* tokens;      // [slots]
-  int* tags;            // [slots], gold or decoded
-  double* shifts;       // [slots], the maxima taken out of the scores; NaN if a score is invalid
-  Scalar* peaks;        // [K], the maximum of each column of shared transitions
-  Scalar* rows;         // [slots, row_size]; the first K of each are its emissions, as prepared
+  Sequence* sequences;    // [B]
+  Place* places;          // [tokens]
+  int64_t* tokens;        // [slots]
+  int* tags;              // [slots], gold or decoded
+  double* shifts;         // [slots], the maxima taken out of the scores; NaN if a score is invalid
+  Scalar* matrix_shifts;  // [slots], what is taken out of the transitions into each
+  Scalar* peaks;          // [K], the maximum of each column of shared transitions
+  Scalar* rows;           // [slots, row_size]; the first K of each are its emissions, as prepared
   int row_size;
 
   // With chunks. All are logarithms.
@@ -88,6 +90,7 @@ struct Work {
     tokens = arena.take<int64_t>(slots);
     tags = arena.take<int>(slots);
     shifts = arena.take<double>(slots);
+    matrix_shifts = arena.take<Scalar>(slots);
     peaks = arena.take<Scalar>(labels);
     rows = arena.take<Scalar>(slots * row_size);
     log_states = arena.take<double>(chunks > 1 ? slots * labels : 0);
@@ -140,7 +143,7 @@ struct Work {
   }
 
   CRF_DEVICE const Scalar* matrix_into(int64_t sequence, int64_t slot) const {
-    return problem.transitions + problem.matrix_offset(sequence, tokens[slot]);
+    return problem.matrix_into(sequence, tokens[slot]);
   }
 
   // Slot's part in the score of the path in `tags`, whose slots begin at `first`.
@@ -155,32 +158,6 @@ struct Work {
 template <class Value>
 CRF_DEVICE Value finite_or_zero(Value value) {
   return std::isfinite(value) ? value : Value(0);
-}
-
-// Calls step(n, load(n)) for n < count. Loads run a batch of Ahead steps early, which hides their
-// latency from a serial loop. load(n) must not depend on earlier steps.
-template <int Ahead, class Load, class Step>
-CRF_DEVICE void pipelined(int64_t count, const Load& load, const Step& step) {
-  if constexpr (Ahead == 0) {
-    for (int64_t n = 0; n < count; ++n) step(n, load(n));
-  } else if (count > 0) {
-    decltype(load(0)) current[Ahead], next[Ahead];
-    CRF_UNROLL
-    for (int d = 0; d < Ahead; ++d) next[d] = load(std::min<int64_t>(d, count - 1));
-    for (int64_t n = 0; n < count; n += Ahead) {
-      const int left = int(std::min<int64_t>(count - n, 2 * Ahead));
-      CRF_UNROLL
-      for (int d = 0; d < Ahead; ++d) current[d] = next[d];
-      CRF_UNROLL
-      for (int d = 0; d < Ahead; ++d) {
-        if (Ahead + d < left) next[d] = load(n + Ahead + d);
-      }
-      CRF_UNROLL
-      for (int d = 0; d < Ahead; ++d) {
-        if (d < left) step(n + d, current[d]);
-      }
-    }
-  }
 }
 
 }  // namespace crf::chain::cuda

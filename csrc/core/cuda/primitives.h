@@ -4,7 +4,6 @@
 // of a warp reaches each warp operation.
 #pragma once
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
@@ -49,6 +48,17 @@ CRF_DEVICE unsigned warp_max(unsigned value) {
 template <class Value>
 CRF_DEVICE Value atomic_add(Value* address, Value value) {
   return atomicAdd(address, value);
+}
+
+// A store to global memory that compiles to no branch, however much work its arguments take. The
+// kernel must not read the value back.
+CRF_DEVICE void store_if(bool wanted, float* address, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int(wanted)),
+      "l"(__cvta_generic_to_global(address)), "f"(value));
+}
+CRF_DEVICE void store_if(bool wanted, double* address, double value) {
+  if (wanted) *address = value;
 }
 
 // The block's dynamic shared memory, 16-byte aligned. There is no static shared memory.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "core/cuda/primitives.h"
 
@@ -37,6 +38,18 @@ template <class Value, class Combine>
 CRF_DEVICE Value warp_reduce(Value value, Combine combine) {
   CRF_UNROLL
   for (int mask = kWarp / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// One instruction, on bits that are flipped to sort as the numbers do.
+CRF_DEVICE float warp_reduce(float value, Max) {
+  constexpr unsigned kSign = 0x80000000u;
+  unsigned bits;
+  value = std::fmax(value, -INFINITY);
+  memcpy(&bits, &value, sizeof bits);
+  bits = warp_max(bits & kSign ? ~bits : bits | kSign);
+  bits = bits & kSign ? bits ^ kSign : ~bits;
+  memcpy(&value, &bits, sizeof bits);
   return value;
 }
 

@@ -52,6 +52,11 @@ Value atomic_add(Value* address, Value value) {
   return old;
 }
 
+template <class Value>
+inline void store_if(bool wanted, Value* address, Value value) {
+  if (wanted) *address = value;
+}
+
 template <class Element>
 Element* shared_memory() {
   return static_cast<Element*>(emulator::shared_memory());

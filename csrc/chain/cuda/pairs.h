@@ -1,0 +1,151 @@
+// The transitions' gradient, from the rows that the rescaled recursion leaves. Spans that it did
+// not settle add nothing here. There are no floating-point atomics, so results are repeatable.
+#pragma once
+
+#include "chain/cuda/work.h"
+
+namespace crf::chain::cuda {
+
+// Sequences are cut into `parts` pieces each, and piece n goes to partial sum n % count.
+template <class Scalar>
+struct PartialPairs {
+  Scalar* sums = nullptr;  // [count, K, K]
+  int count = 0, parts = 1;
+};
+
+inline constexpr int kPairSide = 16, kPairThreads = kPairSide * kPairSide;
+
+// A block sums a tile of Each * kPairSide labels squared, kSlots slots at a time.
+template <class Scalar, int Each>
+struct PairStage {
+  static constexpr int kTile = Each * kPairSide, kSlots = 32;
+  struct alignas(16) Row {
+    Scalar at[kTile];
+  };
+  Row before[kSlots], after[kSlots];
+  int gold[kTile][kTile];
+};
+
+// sums[n] = the sum over its pieces of weight * (gold counts - E * U^T W), or weight * E * U^T W.
+template <class Scalar, int Each>
+CRF_KERNEL(kPairThreads)
+void pair_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const Scalar* matrix,
+                 const bool* settled, PartialPairs<Scalar> partial) {
+  using Stage = PairStage<Scalar, Each>;
+  constexpr int kTile = Stage::kTile, kSlots = Stage::kSlots;
+  Stage& stage = *shared_memory<Stage>();
+  const int labels = work.problem.labels, tiles = ceil_div(labels, kTile);
+  const int share = blockIdx.x / (tiles * tiles);
+  const int top = blockIdx.x / tiles % tiles * kTile, left = blockIdx.x % tiles * kTile;
+  const int row = threadIdx.x / kPairSide * Each, column = threadIdx.x % kPairSide * Each;
+  const auto for_cells = [&](const auto& visit) {
+    CRF_UNROLL
+    for (int cell = 0; cell < Each * Each; ++cell)
+      visit(cell, row + cell / Each, column + cell % Each);
+  };
+  const auto inside = [&](int i, int j) { return top + i < labels && left + j < labels; };
+
+  Scalar exponentials[Each * Each], totals[Each * Each] = {};
+  for_cells([&](int cell, int i, int j) {
+    exponentials[cell] = inside(i, j) ? matrix[(top + i) * labels + left + j] : 0;
+    stage.gold[i][j] = 0;
+  });
+
+  const int64_t pieces = work.problem.layout.sequences * partial.parts;
+  for (int64_t index = share; index < pieces; index += partial.count) {
+    const Span piece = work.piece(index, partial.parts);
+    if (piece.empty() || !settled[work.chunks > 1 ? index : piece.sequence]) continue;
+    const Scalar weight = gradients.weight(piece.sequence);
+    const Scalar marginal_weight = work.problem.tags ? -weight : weight;
+    for (int64_t base = piece.begin + piece.opens; base < piece.end; base += kSlots) {
+      const int slots = int(std::min<int64_t>(kSlots, piece.end - base));
+      constexpr int kAtOnce = kPairThreads / kTile, kRounds = kSlots / kAtOnce;
+      const int first = threadIdx.x / kTile, j = threadIdx.x % kTile;
+      Scalar before[kRounds], after[kRounds];
+      const Scalar* from = work.row(base + first) + j;
+      CRF_UNROLL
+      for (int n = 0; n < kRounds; ++n, from += kAtOnce * work.row_size) {
+        const bool exists = first + n * kAtOnce < slots;
+        before[n] = exists && top + j < labels ? from[labels + top] : 0;
+        after[n] = exists && left + j < labels ? from[left] : 0;
+      }
+      sync_block();
+      CRF_UNROLL
+      for (int n = 0; n < kRounds; ++n) {
+        stage.before[first + n * kAtOnce].at[j] = before[n];
+        stage.after[first + n * kAtOnce].at[j] = after[n];
+      }
+      if (work.problem.tags && int(threadIdx.x) < slots) {
+        const unsigned from_tag = work.tags[base + threadIdx.x - 1] - top;
+        const unsigned to_tag = work.tags[base + threadIdx.x] - left;
+        if (from_tag < kTile && to_tag < kTile) atomic_add(&stage.gold[from_tag][to_tag], 1);
+      }
+      sync_block();
+      Scalar sums[Each * Each] = {};
+      CRF_UNROLL_BY(4)
+      for (int slot = 0; slot < slots; ++slot) {
+        for_cells([&](int cell, int i, int j) {
+          sums[cell] += stage.before[slot].at[i] * stage.after[slot].at[j];
+        });
+      }
+      for_cells([&](int cell, int i, int j) {
+        totals[cell] +=
+            sums[cell] * exponentials[cell] * marginal_weight + stage.gold[i][j] * weight;
+        stage.gold[i][j] = 0;
+      });
+    }
+  }
+  Scalar* out = partial.sums + int64_t(share) * labels * labels;
+  for_cells([&](int cell, int i, int j) {
+    if (inside(i, j)) out[(top + i) * labels + left + j] = totals[cell];
+  });
+}
+
+template <class Scalar>
+void sum_pairs(const Queue& queue, const Work<Scalar>& work, const Gradients<Scalar>& gradients,
+               const Scalar* matrix, const bool* settled, PartialPairs<Scalar> partial) {
+  const auto run = [&]<int Each>() {
+    const int64_t tiles = ceil_div(work.problem.labels, PairStage<Scalar, Each>::kTile);
+    launch(queue, {tiles * tiles * partial.count, kPairThreads, sizeof(PairStage<Scalar, Each>)},
+           pair_kernel<Scalar, Each>, work, gradients, matrix, settled, partial);
+  };
+  work.problem.labels <= 32 ? run.template operator()<2>() : run.template operator()<4>();
+}
+
+// Per-position transitions: a block writes one matrix, which is zero if no live step uses it.
+template <class Scalar>
+CRF_KERNEL(kPairThreads)
+void edge_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool* settled) {
+  const Problem<Scalar>& problem = work.problem;
+  const int labels = problem.labels;
+  const int64_t b = blockIdx.x / (problem.layout.padded_length - 1), token = blockIdx.x + b + 1;
+  const int64_t offset = problem.matrix_offset(b, token);
+  const Place place = work.places[token];
+  const int64_t slot = place.slot();
+  if (slot < 0 || place.first() || !settled[b]) {
+    for (int n = threadIdx.x; n < labels * labels; n += blockDim.x)
+      gradients.transitions[offset + n] = 0;
+    return;
+  }
+  const Scalar weight = gradients.weight(b), marginal_weight = problem.tags ? -weight : weight;
+  const Scalar shift = work.matrix_shifts[slot], *row = work.row(slot);
+  const int gold = problem.tags ? work.tags[slot - 1] * labels + work.tags[slot] : -1;
+  for (int n = threadIdx.x; n < labels * labels; n += blockDim.x) {
+    const Scalar onward = std::exp(problem.transitions[offset + n] - shift) * row[n % labels];
+    gradients.transitions[offset + n] =
+        row[labels + n / labels] * onward * marginal_weight + (n == gold ? weight : 0);
+  }
+}
+
+template <class Scalar>
+void write_edges(const Queue& queue, const Work<Scalar>& work, const Gradients<Scalar>& gradients,
+                 const bool* settled) {
+  const Layout& layout = work.problem.layout;
+  const int64_t matrices = gradients.transitions ? layout.tokens - layout.sequences : 0;
+  const int cells = work.problem.labels * work.problem.labels;
+  const int threads = std::min(round_up(ceil_div(cells, 4), kWarp), kPairThreads);
+  launch(queue, {std::max<int64_t>(matrices, 0), threads}, edge_kernel<Scalar>, work, gradients,
+         settled);
+}
+
+}  // namespace crf::chain::cuda
