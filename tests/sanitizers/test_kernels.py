@@ -39,10 +39,11 @@ def test_chain_and_sparse_tests_pass_on_the_emulator_under_asan():
 def test_the_workload_passes_on_the_emulator_and_launches_every_kernel(sanitizer, tmp_path):
     libraries = [emulated_library(subject) for subject in recipes.CUDA_SUBJECTS]
     log = tmp_path / "launches"
-    result = run_sanitized(
-        sanitizer, libraries, "tests.sanitizers.workload", "emulated", EMULATOR_LAUNCH_LOG=str(log)
-    )
-    assert result.returncode == 0, result.stdout
+    # Two processes, because each barrier costs TSan in proportion to all the fibers there are.
+    for cases in (["chain-*"], ["sparse-*", "training-*"]):
+        arguments = ["tests.sanitizers.workload", "emulated", *cases]
+        result = run_sanitized(sanitizer, libraries, *arguments, EMULATOR_LAUNCH_LOG=str(log))
+        assert result.returncode == 0, result.stdout
 
     source = "".join(path.read_text() for library in libraries for path in library.files())
     defined = set(re.findall(r"^CRF_KERNEL\(.*\)\s+void (\w+)", source, re.MULTILINE))

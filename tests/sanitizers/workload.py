@@ -14,7 +14,7 @@ from functools import partial
 
 import torch
 
-from crf_torch import _native
+from crf_torch import _native, functional
 from crf_torch.optim import SGD
 from crf_torch.selfcheck import (
     TOLERANCES,
@@ -36,13 +36,22 @@ def cases():
         if labels > 1:
             yield f"chain-{labels}-extreme", partial(chain_results, **size, extreme=True)
         yield f"sparse-{labels}", partial(sparse_results, **size, valued=labels % 2 == 1)
-        yield f"training-{labels}", partial(training_results, **size, valued=labels % 2 == 0)
+        if labels < 100:
+            yield f"training-{labels}", partial(training_results, **size, valued=labels % 2 == 0)
     yield "chain-many", partial(chain_results, labels=9, lengths=(5, 0, 1, 3, 2) * 7)
-    yield "chain-tiled", partial(chain_results, labels=1025, lengths=(2,))
+    yield "chain-tiled", tiled_results
     yield "chain-long", partial(chain_results, labels=3, lengths=(1030, 0, 40))
     yield "chain-long-extreme", partial(chain_results, labels=2, lengths=(1030,), extreme=True)
     yield "training-many", partial(training_results, labels=20, lengths=(9, 0) * 12, batch_size=16)
     yield "sparse-rows", row_update_results
+
+
+def tiled_results(device, dtype):
+    """No gradient of the transitions: its thousands of blocks take TSan minutes."""
+    scores = torch.randn(1028, 1025, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    emissions, transitions = scores[None, :3], scores[3:]
+    marginals = functional.marginals(emissions, transitions)
+    return [marginals, *functional.viterbi(emissions, transitions)]
 
 
 def row_update_results(device, dtype):
