@@ -27,13 +27,11 @@ template <class Scalar>
 void check_bags(const Bags<Scalar>& bags, int64_t rows) {
   check_offsets(bags.offsets, bags.tokens, bags.entries, "token_offsets");
   const uint32_t limit = std::min<int64_t>(rows, INT32_MAX);
-  std::atomic<bool> fits = true;
-  in_slices(bags.entries, bags.entries, [&](int64_t begin, int64_t end) {
-    uint32_t largest = 0;
-    for (int64_t n = begin; n < end; ++n) largest = std::max<uint32_t>(largest, bags.attributes[n]);
-    if (begin < end && largest >= limit) fits = false;
-  });
-  for (int64_t t = 0; !fits && t < bags.tokens; ++t) {
+  uint32_t largest = 0;
+  for (int64_t n = 0; n < bags.entries; ++n) {
+    largest = std::max<uint32_t>(largest, bags.attributes[n]);
+  }
+  for (int64_t t = 0; largest >= limit && t < bags.tokens; ++t) {
     for (int64_t n = bags.offsets[t]; n < bags.offsets[t + 1]; ++n) {
       require(uint32_t(bags.attributes[n]) < limit, "attribute ", bags.attributes[n], " of token ",
               t, " is outside 0 to ", rows - 1);
