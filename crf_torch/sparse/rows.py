@@ -89,9 +89,17 @@ def _row_sparse_gradient(upstream: Tensor, batch: SparseBatch, total_rows: int) 
     # A GPU reports a bad attribute as NaN scores; here it must not become an index.
     rows, renumbered = batch.attributes.clamp(0, total_rows - 1).unique(return_inverse=True)
     sums = bag_spread(upstream, replace(batch, attributes=renumbered.int()), len(rows))
-    shape = (total_rows, upstream.shape[1])
-    return torch.sparse_coo_tensor(
-        rows.long()[None], sums, shape, is_coalesced=True, check_invariants=False
+    # torch.sparse_coo_tensor warns about unchecked invariants in torch 2.11, whatever it is told.
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
+        1,
+        1,
+        (total_rows, upstream.shape[1]),
+        rows.long()[None],
+        sums,
+        dtype=sums.dtype,
+        layout=torch.sparse_coo,
+        device=sums.device,
+        is_coalesced=True,
     )
 
 

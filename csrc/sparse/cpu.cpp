@@ -131,10 +131,7 @@ Tensor train_steps(Tensor table, Tensor transitions, Tensor transition_shares, T
   with_scalar(table.scalar_type(), [&]<class Scalar>(Scalar) {
     const Training<Scalar> training = inputs.training<Scalar>(likelihoods);
     check_corpus(training);
-    Trainer<Scalar> trainer(training);
-    OnThreadPool{}(std::min(trainer.useful_threads(), OnThreadPool::threads()),
-                   [&](int) { trainer.join(); });
-    trainer.rethrow_failure();
+    Trainer<Scalar>(training).run(OnThreadPool::threads());
   });
   return likelihoods;
 }

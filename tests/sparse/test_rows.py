@@ -90,6 +90,15 @@ def test_first_and_second_derivatives(device):
     assert torch.autograd.gradgradcheck(function, weight, check_fwd_over_rev=True)
 
 
+def test_a_row_sparse_gradient_is_differentiable(operators, device):
+    batch = random_batch(valued=True)
+    matrix, weight = design_matrix(batch, 30), random_scores(30, 3).to(device).requires_grad_()
+    loss = bag_sum(weight, batch.to(device), sparse=True).square().sum() / 2
+    (gradient,) = torch.autograd.grad(loss, weight, create_graph=True)
+    (product,) = torch.autograd.grad((gradient.to_dense() * weight.detach()).sum(), weight)
+    assert_close(product.to_dense(), matrix.T @ matrix @ weight.cpu())
+
+
 def test_values_get_gradients(device):
     batch = random_batch((2, 1), attributes=4, valued=True).to(device)
     inputs = (random_scores(4, 2).to(device).requires_grad_(), batch.values.requires_grad_())

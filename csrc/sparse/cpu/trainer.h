@@ -55,26 +55,20 @@ class Trainer {
             round_up<int64_t>(ceil_div(training.batch_size, kMostParts), chain::cpu::kGroup)),
         parts_(ceil_div(training.batch_size, part_size_)) {}
 
-  // The chain's work grows with the square of the labels, and the leader's only in proportion.
-  int useful_threads() const {
-    return std::min<int>(parts_.size(), 2 + training_.table.columns / 16);
-  }
-
-  // Call it on each thread of a team, or on one thread any number of times. The first call leads.
-  void join() noexcept {
-    const simd::FlushDenormals flush;
-    try {
-      Solver solver;
-      if (has_leader_.exchange(true)) return help(solver);
+  // The helpers are threads of its own: OpenMP's spin when idle, which slows a busy machine.
+  void run(int most_threads) {
+    // The chain's work grows with the square of the labels, and the leader's only in proportion.
+    const int threads =
+        std::min({most_threads, int(parts_.size()), 2 + training_.table.columns / 16});
+    std::vector<std::thread> helpers;
+    guarded([&](Solver& solver) {
+      while (int(helpers.size()) < threads - 1) {
+        helpers.emplace_back([this] { guarded([this](Solver& own) { help(own); }); });
+      }
       for (int64_t step = 0; step < training_.steps() && !stopped_; ++step) lead(step, solver);
-    } catch (...) {
-      if (!has_failure_.exchange(true)) failure_ = std::current_exception();
-    }
+    });
     stopped_ = true;
-  }
-
-  // Call it when every join() has returned.
-  void rethrow_failure() const {
+    for (std::thread& helper : helpers) helper.join();
     if (failure_) std::rethrow_exception(failure_);
   }
 
@@ -92,6 +86,18 @@ class Trainer {
     std::vector<double> likelihoods;
     alignas(64) std::atomic<bool> solved;
   };
+
+  // The first exception on any thread stops them all.
+  template <class Work>
+  void guarded(const Work& work) noexcept {
+    try {
+      const simd::FlushDenormals flush;
+      Solver solver;
+      work(solver);
+    } catch (...) {
+      if (!stopped_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
 
   // A helper that loses its core in the middle of a part stalls the leader, so it then leaves.
   void help(Solver& solver) {
@@ -264,7 +270,7 @@ class Trainer {
   const int64_t part_size_;
   std::vector<Part> parts_;
   std::exception_ptr failure_;
-  std::atomic<bool> has_leader_ = false, has_failure_ = false, stopped_ = false;
+  std::atomic<bool> stopped_ = false;
   alignas(64) std::vector<Sequence> sequences_;
   std::vector<Sequence> upcoming_;
   // Parts are numbered on from step to step. These count those with scores, and those taken.
