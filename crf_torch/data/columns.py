@@ -12,12 +12,22 @@ from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.files import FilePath, display_name, read_text
 from crf_torch.data.strings import Strings, byte_tensor
 
+MAX_COLUMNS = 256  # the default preset's lines for this many fit in a template
+ONE_TOKEN_A_LINE = "a line holds one token, so split running text into a word a line"
+
+_CONLLU_TO_COLUMNS = r"""awk -F'\t' '/^[0-9]+\t/ {gsub(/ /, "_"); print $2, $4} /^\r?$/'"""
 _DOCUMENT_START = "-DOCSTART-"
 _TOKENS_PER_WRITE = 100_000
 
 
 def read_columns(path: FilePath, encoding: str = "utf-8") -> Corpus:
-    return parse_columns(read_text(path, encoding), display_name(path))
+    name = display_name(path)
+    if name.lower().endswith((".conllu", ".conllu.gz")):
+        raise ValueError(
+            f"{name}: CoNLL-U is not supported; make a column file of it, for words and UPOS tags "
+            f"with: gzip -dcf FILE | {_CONLLU_TO_COLUMNS} > columns.txt"
+        )
+    return parse_columns(read_text(path, encoding), name)
 
 
 def parse_columns(text: str, name: str) -> Corpus:
@@ -55,6 +65,12 @@ def split_cells(text: str) -> tuple[Column, NDArray[np.int64]]:
 def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str) -> int:
     if len(widths) == 0:
         return 0
+    if widths.max() > MAX_COLUMNS:
+        first = np.argmax(widths > MAX_COLUMNS)
+        raise ValueError(
+            f"{name}, line {lines[first] + 1}: {widths[first]:,} columns, over the limit of "
+            f"{MAX_COLUMNS}; {ONE_TOKEN_A_LINE}"
+        )
     # The majority decides, so that an odd first line is blamed and not the good one after it.
     counts = np.bincount(widths)
     width = int(widths[0] if counts[widths[0]] == counts.max() else counts.argmax())
@@ -68,7 +84,7 @@ def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str
         )
         raise ValueError(
             f"{name}, line {lines[odd[0]] + 1}: {count_columns(found)}, but line {usual + 1} has "
-            f"{width}; {mend}, or delete the line if it is not a token"
+            f"{width}; {mend}, or delete the line if it is not a token; {ONE_TOKEN_A_LINE}"
         )
     return width
 

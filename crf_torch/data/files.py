@@ -22,13 +22,13 @@ def read_text(path: FilePath, encoding: str = "utf-8", mend: str = "pass its --e
     name = display_name(path)
     data = _read_bytes(path)
     try:
-        text = _clean(data.decode(encoding))
+        text = clean_text(data.decode(encoding))
     except LookupError:
         raise ValueError(
             f"{encoding!r} is not a text encoding; examples are utf-8, cp1252 and utf-16"
         ) from None
     except UnicodeDecodeError as error:
-        line = _clean(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        line = clean_text(data[: error.start].decode(encoding, "replace")).count("\n") + 1
         raise ValueError(
             f"{name}, line {line}: byte 0x{data[error.start]:02x} is not {encoding} text; {mend}"
         ) from None
@@ -56,7 +56,10 @@ def _read_bytes(path: FilePath) -> bytes:
         ) from None
 
 
-def _clean(text: str) -> str:
+def clean_text(text: str) -> str:
+    """Drops byte-order marks, and ends each line with "\\n"."""
     # CR CR LF is one line end: it is what CRLF becomes when written in text mode on Windows.
     text = text.removeprefix("\ufeff")
-    return re.sub(r"\r\r\n|\r\n|\r", "\n", text) if "\r" in text else text
+    text = re.sub(r"\r\r\n|\r\n|\r", "\n", text) if "\r" in text else text
+    # Joining files leaves marks at the starts of lines. One that is a whole cell is a token.
+    return re.sub(r"\n\ufeff+(?![ \t])", "\n", text) if "\ufeff" in text else text

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from crf_torch.data.columns import count_columns
+from crf_torch.data.columns import MAX_COLUMNS, count_columns
 from crf_torch.data.corpus import Column, Corpus, offsets_of
 
 Sequences = Iterable[Iterable[str | Iterable[str]]]
@@ -23,23 +23,25 @@ def from_lists(data: Sequences, labels: Labels | None = None, name: str = "data"
     corpus = _read(data, name)
     if labels is None:
         return corpus
-    answers = _read(labels, "labels")
+    labels_name = "labels" if name == "data" else f"{name}_labels"
+    answers = _read(labels, labels_name, are_labels=True)
     if answers.sequences != corpus.sequences:
         raise ValueError(
-            f"{name} has {corpus.sequences} sequences, but labels has {answers.sequences}"
+            f"{name} has {corpus.sequences} sequences, but {labels_name} has {answers.sequences}"
         )
     lengths, label_counts = np.diff(corpus.sequence_offsets), np.diff(answers.sequence_offsets)
     if (lengths != label_counts).any():
         i = np.argmax(lengths != label_counts)
         raise ValueError(
-            f"{name}[{i}] has {lengths[i]} tokens, but labels[{i}] has {label_counts[i]} labels"
+            f"{name}[{i}] has {lengths[i]} tokens, "
+            f"but {labels_name}[{i}] has {label_counts[i]} labels"
         )
     if len(answers.columns) > 1:
         raise TypeError(f"{answers.locate(0)}: a label must be one string")
     return replace(corpus, columns=corpus.columns + answers.columns)
 
 
-def _read(data: Any, name: str) -> Corpus:
+def _read(data: Any, name: str, are_labels: bool = False) -> Corpus:
     if not _is_ordered(data):
         raise TypeError(f"{name} must be a list of sequences, got {reprlib.repr(data)}")
     sequences = [s if type(s) is list else _as_list(s, name, i) for i, s in enumerate(data)]
@@ -57,13 +59,18 @@ def _read(data: Any, name: str) -> Corpus:
         return replace(corpus, columns=[Column.from_cells(tokens)])
     widths = set(map(len, tokens)) if all(issubclass(k, _ROWS) for k in kinds) else set()
     if len(widths) != 1 or 0 in widths:
-        _refuse_first_bad_token(tokens, corpus)
+        _refuse_first_bad_token(tokens, corpus, are_labels)
+    if max(widths) > MAX_COLUMNS:
+        raise ValueError(
+            f"{corpus.locate(0)}: {max(widths):,} columns, over the limit of {MAX_COLUMNS}; "
+            "a tuple holds the columns of one token"
+        )
     try:
         columns = [Column.from_cells(list(map(itemgetter(c), tokens))) for c in range(max(widths))]
     except TypeError:  # a cell that can't be hashed
-        _refuse_first_bad_token(tokens, corpus)
+        _refuse_first_bad_token(tokens, corpus, are_labels)
     if not all(isinstance(value, str) for column in columns for value in column.values):
-        _refuse_first_bad_token(tokens, corpus)
+        _refuse_first_bad_token(tokens, corpus, are_labels)
     return replace(corpus, columns=columns)
 
 
@@ -80,14 +87,12 @@ def _as_list(sequence: Any, name: str, index: int) -> list[Any]:
     return list(sequence)
 
 
-def _refuse_first_bad_token(tokens: list[Any], corpus: Corpus) -> NoReturn:
+def _refuse_first_bad_token(tokens: list[Any], corpus: Corpus, are_labels: bool) -> NoReturn:
+    expected = "a string (use str(label))" if are_labels else "a string or a tuple of strings"
     for i, token in enumerate(tokens):
         cells = token if isinstance(token, _ROWS) else [token]
         if len(cells) == 0 or not all(isinstance(cell, str) for cell in cells):
-            raise TypeError(
-                f"{corpus.locate(i)}: expected a string or a tuple of strings, "
-                f"got {reprlib.repr(token)}"
-            )
+            raise TypeError(f"{corpus.locate(i)}: expected {expected}, got {reprlib.repr(token)}")
         if _form(token) != _form(tokens[0]):
             raise ValueError(
                 f"{corpus.locate(i)}: {_form(token)}, but {corpus.locate(0)} is "

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 
 from crf_torch.data.corpus import Column
-from crf_torch.data.files import FilePath, display_name, read_text
+from crf_torch.data.files import FilePath, clean_text, display_name, read_text
 from crf_torch.data.template import Template, parse_template
 
 Window = tuple[int, ...]  # the rows that one attribute joins
@@ -86,6 +86,6 @@ def resolve_template(template: FilePath, columns: int, words: Collection[int] = 
         return parse_template(read_text(path, mend="save it as UTF-8"), display_name(path))
     text = os.fspath(template)
     if text not in PRESETS:
-        return parse_template(text)
+        return parse_template(clean_text(text))
     lines = [f"U{number:02}:{rule}" for number, rule in enumerate(PRESETS[text](columns, words))]
     return parse_template("\n".join([*lines, "B"]), f"preset {text}")

@@ -84,8 +84,11 @@ def _check_label_count(corpus: Corpus) -> None:
     vocabularies = [len(column.values) for column in inputs]
     seen_once = np.count_nonzero(np.bincount(labels.numbers) == 1)
     like_words = count > max(100, *vocabularies) and 3 * seen_once > count
-    if count > MAX_LABELS or (like_words and count > 1000):
-        reason = f"over the limit of {MAX_LABELS:,}" if count > MAX_LABELS else "many seen once"
+    # A real label set can have a long tail too, but then some other column holds the words.
+    if count > MAX_LABELS or (like_words and count > max(1000, 10 * max(vocabularies))):
+        reason = "many seen once and over ten times the values of any other column"
+        if count > MAX_LABELS:
+            reason = f"over the limit of {MAX_LABELS:,}"
         least = format_bytes(4 * count * (count + sum(vocabularies)))
         raise ValueError(f"{problem}, {reason}, whose weights would take {least} or more; {mend}")
     if like_words:

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from crf_torch.data.files import FilePath
 
+# A model starts with its header's size, in 8 bytes of which the last 5 are zero, then the header.
+_MODEL_START = bytes(5) + b'{"__metadata__":{"crf_torch":'
+
 
 def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
-    """Raises unless `path` can be written and is none of `inputs`."""
+    """Raises unless `path` can be written, is none of `inputs`, and holds nothing but a model."""
     name, target = os.fspath(path), Path(os.path.realpath(path))
     if name == "-" or name.endswith(os.sep) or (target.exists() and not target.is_file()):
         raise ValueError(f"{name}: a model must be saved as a regular file; give a file's name")
@@ -19,6 +22,11 @@ def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
             raise ValueError(f"{name} is also an input; save the model under another name")
         if not os.access(target, os.W_OK):
             raise PermissionError(f"{name} is read-only; save the model under another name")
+        if target.stat().st_size and not _starts_like_a_model(target):
+            raise FileExistsError(
+                f"{name} exists and is not a crf-torch model; "
+                "save the model under another name, or delete that file first"
+            )
     try:
         _create_beside(target).unlink()
     except OSError as error:
@@ -49,6 +57,13 @@ def _create_beside(target: Path) -> Path:
     temporary = target.with_name(f".crf-torch-{secrets.token_hex(8)}.tmp")
     temporary.touch(exist_ok=False)
     return temporary
+
+
+def _starts_like_a_model(target: Path) -> bool:
+    """True also of a model that is cut short, or damaged further on."""
+    with target.open("rb") as file:
+        start = file.read(3 + len(_MODEL_START))[3:]
+    return bool(start) and _MODEL_START.startswith(start)
 
 
 def _is_same_file(target: Path, source: FilePath) -> bool:

@@ -1,6 +1,7 @@
 """Accuracy, precision, recall and F1: over chunks for labels like B-NP, otherwise over tokens."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from crf_torch.data.corpus import Column
 from crf_torch.data.printing import printable_line
 
-_CHUNK_LABEL = re.compile(r"([BIESLUM])(?:-(.+))?", re.DOTALL)
+_CHUNK_LABEL = re.compile(r"([BIESLUM])(?:[-_](.+))?", re.DOTALL)
 _AS_BIOES = {"L": "E", "U": "S", "M": "I"}  # BILOU and BMES
 _UNTYPED = "chunk"
 
@@ -84,6 +85,12 @@ class Scorer:
         self._sequence_offsets = sequence_offsets
         self._by_chunk = are_chunk_labels(known)
         self._gold_chunks = self._chunks(gold) if self._by_chunk else set()
+        if not self._by_chunk and "O" in known:
+            warnings.warn(
+                "the model's labels hold O but don't mark chunks, so F1 counts tokens, O included; "
+                "to score chunks, train on labels spelled B-PER and I-PER, or B_PER and I_PER",
+                stacklevel=2,
+            )
 
     def score(self, predicted: Column) -> Scores:
         numbers = {label: number for number, label in enumerate(predicted.values)}

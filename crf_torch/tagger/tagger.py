@@ -96,7 +96,7 @@ class Tagger:
         return self._fitted().evaluate(_read(data, labels, encoding))
 
     def save(self, path: FilePath) -> None:
-        """Writes one safetensors file. A file already there is replaced whole, or not at all."""
+        """Writes one safetensors file. It replaces a model whole, and refuses any other file."""
         pipeline = self._fitted()
         check_output(path, self._inputs)
         save_model(pipeline, path)

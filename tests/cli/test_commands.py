@@ -113,6 +113,13 @@ def test_demo_says_that_it_is_generated_and_writes_nothing(run, folder):
         ("train train.txt -o ./train.txt", "", "is also an input"),
         ("train train.txt -o test.txt --dev test.txt", "", "is also an input"),
         ("train train.txt -o test.txt --template test.txt", "", "is also an input"),
+        ("train train.txt -o test.txt", "", "test.txt exists and is not a crf-torch model"),
+        ("train - -o model", "a " * 700, "700 columns, over the limit of 256; a line holds one"),
+        ("train - -o model", "It rains .\nWe stay at home .\n", "a line holds one token"),
+        ("tag model -", "We stay at home .\n", "a line holds one token"),
+        ("eval model -", "We stay at home .\n", "a line holds one token"),
+        ("tag model a.conllu", "", "a.conllu: CoNLL-U is not supported; make a column file"),
+        ("train a.CoNLLU.gz -o model", "", "CoNLL-U is not supported"),
         ("tag - test.txt", "", "-: a model must be read from a regular file"),
         ("tag test.txt model", "", "test.txt is not a crf-torch model"),
         ("tag model '\x1b[2J'", "", "\\x1b[2J: No such file"),
@@ -133,3 +140,17 @@ def test_a_mistake_ends_in_one_line_and_changes_no_file(run, folder, line, input
 def test_a_warning_is_one_line(run):
     result = run("train - -o new --epochs 1", "a X\n" * 1001)
     assert result.stderr.startswith("warning: standard input is one sequence of 1,001 tokens")
+
+
+def test_scoring_o_by_token_warns_once(run):
+    Path("plain.txt").write_text("Ada PER\nsings O\n")
+    for line in ("train plain.txt -o new --dev plain.txt --epochs 3", "eval new plain.txt"):
+        assert run(line).stderr.count("F1 counts tokens, O included") == 1
+    assert run("eval model test.txt").stderr == ""
+
+
+def test_tag_warns_of_labels_in_the_place_of_a_feature(run):
+    run("train - -o new --epochs 1", "Ada NNP B-PER\nsings VBZ O\n")
+    assert "looks like labels" in run("tag new -", "Ada B-PER\n" * 19 + "Oslo B-LOC\n").stderr
+    for data in ("Ada NNP\nsings O\n", "Ada NNP B-PER\n"):
+        assert run("tag new -", data).stderr == ""

@@ -137,11 +137,12 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tagger, tmp_path, mo
         Path(path).write_bytes(b"half")
         raise safetensors.SafetensorError("No space left on device")
 
-    (tmp_path / "model").write_bytes(b"old")
+    old = VERSION_1.read_bytes()
+    (tmp_path / "model").write_bytes(old)
     monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
     with pytest.raises(OSError, match="couldn't be saved .No space left"):
         tagger.save(tmp_path / "model")
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"model": b"old"}
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"model": old}
 
 
 def test_saving_keeps_links_and_permissions(tagger, tmp_path):
@@ -164,3 +165,17 @@ def test_saving_never_replaces_an_input_or_a_special_file(training, tmp_path):
     for path in (tmp_path, tmp_path / "pipe"):
         with pytest.raises(ValueError, match="regular file"):
             tagger.save(path)
+
+
+def test_saving_replaces_only_a_model_however_damaged(tagger, tmp_path):
+    whole, path = VERSION_1.read_bytes(), tmp_path / "model"
+    for data in (b"", whole, whole[:5], whole[:20], whole[:-1], whole[:50] + bytes(999)):
+        path.write_bytes(data)
+        tagger.save(path)
+        assert Tagger.load(path).labels == tagger.labels
+    foreign = safetensors.numpy.save({"weight": np.zeros(1)}, {"format": "pt"})
+    for data in (b"1\n", b"notes", b'{"__metadata__":{"crf_torch": 1}}', foreign):
+        path.write_bytes(data)
+        with pytest.raises(FileExistsError, match="is not a crf-torch model"):
+            tagger.save(path)
+        assert path.read_bytes() == data

@@ -43,7 +43,8 @@ def test_chunks_match_seqeval(seed, marks):
 def test_plain_labels_match_scikit_learn():
     gold, predicted = random_labels(0, ["author", "container-title", "O", ":"])
     expected = label_report(sum(gold, []), sum(predicted, []), output_dict=True)
-    scores = score(gold, predicted)
+    with pytest.warns(UserWarning, match="F1 counts tokens, O included.*B-PER"):
+        scores = score(gold, predicted)
     assert scores.unit == "token"
     assert scores.accuracy == scores.f1 == pytest.approx(expected["accuracy"])
     for label in ("author", "container-title", "O", ":"):
@@ -51,7 +52,7 @@ def test_plain_labels_match_scikit_learn():
 
 
 @pytest.mark.parametrize("marks", ["BIES", "BILU", "BMES"])
-@pytest.mark.parametrize("kind", ["-X", ""])
+@pytest.mark.parametrize("kind", ["-X", "_X", ""])
 def test_other_schemes(marks, kind):
     b, i, e, s = (mark + kind for mark in marks)
     scores = score([[b, i, e, s, s]], [[b, i, e, b, e]])
@@ -79,6 +80,7 @@ def test_no_chunks_at_all():
     ("labels", "expected"),
     [
         ("B-X I-X O", True),
+        ("B_PER I_PER O", True),
         ("B I O", True),
         ("I-X O", True),
         ("B-X I-X X O", True),

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from crf_torch import Tagger
+from crf_torch.data.columns import MAX_COLUMNS
+from crf_torch.data.presets import resolve_template
 from crf_torch.models import memory
 from crf_torch.tagger import fitting, pipeline
 from tests.tagger.files import write_columns
@@ -170,6 +172,27 @@ def test_use_before_fitting(tmp_path):
 def test_mistakes_get_a_clear_error(tagger, call, message):
     with pytest.raises(ValueError, match=message):
         call(tagger)
+
+
+def test_bad_dev_labels_are_named():
+    with pytest.raises(TypeError, match=r"dev_labels\[0\]\[0\]"):
+        Tagger().fit([[("a", "X")]], dev=[["a"]], dev_labels=[[1]])
+
+
+def test_template_text_may_start_with_a_byte_order_mark():
+    assert Tagger("\ufeffU:%x[0,0]\r\nB").fit([[("a", "X")]]).template == "U:%x[0,0]\nB\n"
+
+
+def test_the_default_preset_takes_the_most_columns_of_words():
+    assert resolve_template("default", MAX_COLUMNS, range(MAX_COLUMNS)).columns == MAX_COLUMNS
+
+
+def test_two_thousand_labels_with_a_long_tail_train():
+    data = [[(f"word{i % 500}", f"sense{i}")] for i in [*range(2000), *range(500)]]
+    with pytest.warns(UserWarning, match="2,000 distinct labels"):
+        tagger = Tagger("U:%x[0,0]", epochs=1, batch_size=500).fit(data)
+    assert len(tagger.labels) == 2000
+    assert tagger.tag([["word7"]])[0][0] in {"sense7", "sense507", "sense1007", "sense1507"}
 
 
 def test_raw_text_is_not_taken_for_a_file(tagger):

@@ -29,6 +29,7 @@ def saved(tmp_path, data, name="data.txt"):
 AS_SAVED = {
     "clean, with colons and # as text": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
+    "joined by cat": "\ufeff" + CLEAN.replace("\n\n", "\r\n\ufeff\r\n\ufeff"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "CR CR LF": CLEAN.replace("\n", "\r\r\n"),
@@ -63,6 +64,16 @@ def test_gzip_and_standard_input(tmp_path, monkeypatch):
 def test_other_spaces_are_text(space):
     corpus = parse_columns(f"a{space}b X\n{space} Y\n", "data")
     assert rows(corpus) == [[(f"a{space}b", "X"), (space, "Y")]]
+
+
+def test_a_byte_order_mark_that_is_a_whole_cell_is_a_token(tmp_path):
+    assert rows(read_columns(saved(tmp_path, "a X\n\ufeff Y\n"))) == [[("a", "X"), ("\ufeff", "Y")]]
+
+
+def test_the_column_limit():
+    assert len(parse_columns("a " * 256, "data").columns) == 256
+    with pytest.raises(ValueError, match="line 3: 257 columns, over the limit of 256; a line hol"):
+        parse_columns("a X\nb X\n" + "a " * 257, "data")
 
 
 def test_docstart_is_special_only_in_the_first_column():
