@@ -99,7 +99,11 @@ class SparseBatch:
 
     def select(self, sequences: Tensor | Sequence[int]) -> tuple[SparseBatch, Tensor]:
         """The batch of these sequences, and its tokens' indices here, for picking their labels."""
-        chosen = torch.as_tensor(sequences, device=self.device)
+        chosen = (
+            None if isinstance(sequences, slice) else torch.as_tensor(sequences).to(self.device)
+        )
+        if chosen is None or chosen.ndim != 1:
+            raise TypeError(f"select takes a list, range or vector of indices, got {sequences!r}")
         if chosen.numel() == 0:
             chosen = chosen.long()
         tokens, sequence_offsets = _gather_ranges(self.sequence_offsets, chosen)
@@ -114,7 +118,7 @@ class SparseBatch:
 
     def pack_labels(self, labels: Iterable[Iterable[int]]) -> Tensor:
         """One list of label ids for each sequence -> int64 [N], on this batch's device."""
-        rows = [list(row) for row in labels]
+        rows = [row.tolist() if isinstance(row, Tensor) else list(row) for row in labels]
         if len(rows) != self.num_sequences:
             raise ValueError(f"got labels for {len(rows)} sequences, not {self.num_sequences}")
         for b, length in enumerate(self.sequence_offsets.diff().tolist()):
@@ -138,6 +142,8 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _entries(token: Token, where: str, dtype: torch.dtype) -> list[tuple[int, float]]:
+    if isinstance(token, Tensor):
+        token = token.tolist()
     if isinstance(token, Mapping):
         entries = list(token.items())
     elif isinstance(token, Iterable) and not isinstance(token, str | bytes):

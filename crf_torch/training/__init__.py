@@ -1,6 +1,4 @@
-"""Trains a SparseCRF on a whole corpus, an epoch to a native call."""
+"""Trains a SparseCRF on a whole corpus, in native calls of many steps. All of it is private."""
 
-from crf_torch.training.epochs import Epoch, objective, train_epochs, training_bytes
-from crf_torch.training.settings import Settings
-
-__all__ = ["Epoch", "Settings", "objective", "train_epochs", "training_bytes"]
+from crf_torch.training.epochs import objective, train_epochs, training_bytes  # noqa: F401
+from crf_torch.training.settings import Settings  # noqa: F401

@@ -14,6 +14,18 @@ from crf_torch.models import SparseCRF
 from crf_torch.training import rates, reference
 from crf_torch.training.settings import Settings
 
+_FLOPS_A_CALL = 2e10  # some tenths of a second
+
+
+def _calls_an_epoch(corpus: SparseBatch, labels: int) -> int:
+    """Python sees Ctrl-C only between calls, so a slow epoch on the CPU is cut into several.
+
+    Each call checks the whole corpus, which bounds how many pay.
+    """
+    entries = len(corpus.attributes)
+    flops = labels * (6 * labels * corpus.num_tokens + 3 * entries)
+    return max(1, int(flops / max(_FLOPS_A_CALL, 200 * entries)))
+
 
 def padded_width(labels: int) -> int:
     """Room for the share of the rate, in whole vectors, so that a row spans few cache lines."""
@@ -30,6 +42,8 @@ class Run:
         device, (rows, columns) = weight.device, weight.shape
         self.epochs, self._batch_size = settings.epochs_and_batch_size(device, corpus.num_sequences)
         self._steps = -(-corpus.num_sequences // self._batch_size)
+        calls = _calls_an_epoch(corpus, columns) if device.type == "cpu" else 1
+        self._steps_a_call = -(-self._steps // calls)
         self._settings = settings
         self._generator = torch.Generator().manual_seed(int(settings.seed))
         self._operators = _native.operators("sparse", device)
@@ -53,27 +67,33 @@ class Run:
 
     def queue_epoch(self, epoch: int) -> Tensor:
         """Returns the epoch's loss, without waiting for the device."""
-        corpus, settings = self._corpus, self._settings
-        order = torch.randperm(corpus.num_sequences, generator=self._generator, device="cpu")
+        settings = self._settings
+        order = torch.randperm(self._corpus.num_sequences, generator=self._generator, device="cpu")
         schedule = rates.schedule(epoch, self.epochs, self._steps, settings.lr, settings.l2)
-        weights = (self._table, self.transitions, self._transition_shares)
+        steps = self._steps_a_call
+        if steps >= self._steps:
+            return 0.0 - self._train(order, schedule).sum()
+        calls = map(self._train, order.split(steps * self._batch_size), schedule.split(steps))
+        return 0.0 - torch.cat(list(calls)).sum()
+
+    def _train(self, order: Tensor, schedule: Tensor) -> Tensor:
+        """Takes these steps, and returns the likelihood of each sequence in `order`."""
+        corpus, weights = self._corpus, (self._table, self.transitions, self._transition_shares)
         if self._operators is None:
-            likelihoods = reference.train_steps(
+            return reference.train_steps(
                 *weights, corpus, self._labels, order, self._batch_size, schedule
             )
-        else:
-            likelihoods = self._operators.train_steps.default(
-                *weights,
-                corpus.attributes,
-                corpus.token_offsets,
-                corpus.values,
-                corpus.sequence_offsets,
-                self._labels,
-                self._plan(order.numpy()),
-                self._batch_size,
-                schedule,
-            )
-        return 0.0 - likelihoods.sum()
+        return self._operators.train_steps.default(
+            *weights,
+            corpus.attributes,
+            corpus.token_offsets,
+            corpus.values,
+            corpus.sequence_offsets,
+            self._labels,
+            self._plan(order.numpy()),
+            self._batch_size,
+            schedule,
+        )
 
     def is_finite(self) -> bool:
         """Whether all weights are, apart from transitions that are barred by -inf."""

@@ -76,3 +76,15 @@ def test_tensors_are_checked():
         SparseBatch(ids, offsets, offsets, torch.ones(2))
     with pytest.raises(TypeError, match="from_lists"):
         SparseBatch([0], offsets, offsets)
+
+
+def test_tensors_serve_as_tokens_and_as_rows_of_labels():
+    batch = SparseBatch.from_lists([torch.tensor([[3, 1], [0, 2]])])
+    assert batch.attributes.tolist() == [3, 1, 0, 2]
+    assert batch.pack_labels([torch.tensor([1, 0])]).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("indices", [0, slice(0, 1), [[0]]])
+def test_select_wants_a_vector_of_indices(indices):
+    with pytest.raises(TypeError, match="list, range or vector"):
+        SparseBatch.from_lists(SEQUENCES).select(indices)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from crf_torch import SparseBatch, SparseCRF, _native, optim
-from crf_torch.training import Settings, epochs, objective, train_epochs, training_bytes
+from crf_torch.training import Settings, epochs, objective, run, train_epochs, training_bytes
 from tests.sparse.corpora import assert_close, random_batch, random_labels, random_model
 
 
@@ -314,3 +314,18 @@ def test_the_operator_survives_bad_indices(operators, device, backend, name, ind
         with pytest.raises(ValueError, match=name.removesuffix("s")):
             operators.train_steps(**arguments)
         assert (arguments["table"] == 1).all()
+
+
+def test_an_epoch_cut_into_several_calls_gives_the_same_bits(monkeypatch):
+    batch = random_batch((3, 0, 1, 6, 2, 4, 5) * 3)
+    labels, start = random_labels(batch, 40), random_model(30, 40)
+    whole, whole_losses = trained(start, batch, labels, epochs=2, batch_size=2)
+
+    calls, train = [], run.Run._train
+    monkeypatch.setattr(run, "_FLOPS_A_CALL", batch.num_tokens * 40 * 40)
+    monkeypatch.setattr(run.Run, "_train", lambda *args: calls.append(1) or train(*args))
+    cut, losses = trained(start, batch, labels, epochs=2, batch_size=2)
+    assert len(calls) > 4
+    assert losses == whole_losses
+    assert torch.equal(cut.weight, whole.weight)
+    assert torch.equal(cut.transitions, whole.transitions)
