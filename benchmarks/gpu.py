@@ -117,10 +117,17 @@ def run_with_limit(
 
 
 def sources_hash() -> str:
+    """Of the files that the CUDA libraries are compiled from, and no others."""
+    sys.path.insert(0, str(ROOT))
+    from crf_torch._native import recipes
+    from crf_torch._native.library import CSRC, Library
+
+    files = set()
+    for subject in recipes.CUDA_SUBJECTS:
+        files.update(Library(subject, "cuda", recipes.sources_of(subject, ".cu"), (), ()).files())
     digest = hashlib.sha256()
-    for path in sorted((ROOT / "csrc").rglob("*")):
-        if path.suffix in (".h", ".cpp", ".cu"):
-            digest.update(path.relative_to(ROOT).as_posix().encode() + b"\0" + path.read_bytes())
+    for path in sorted(files):
+        digest.update(path.relative_to(CSRC).as_posix().encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]
 
 
@@ -150,6 +157,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "data", nargs="?", type=os.path.abspath, help="benchmarks/trainer.py's data"
     )
+    parser.add_argument("--hash", action="store_true", help="only print the CUDA sources' hash")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="default: all")
@@ -170,6 +178,9 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    if options.hash:
+        print(sources_hash())
+        return
     heading = [f"Card: {describe_card(options.device)}", f"Kernel sources: {sources_hash()}"]
     print(*heading, sep="\n", flush=True)
     results: list[Result] = []

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from crf_torch import _native, functional
+from crf_torch._native.status import libraries
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.expansion import collect_attributes, find_attributes
 from crf_torch.data.lists import from_lists
@@ -41,8 +42,15 @@ def check_devices() -> Iterator[Outcome]:
         "sparse module": partial(sparse_results, labels=22),
         "sparse training": partial(training_results, labels=22),
     }
-    yield _outcome(_CPU, "templates", template_results)
     for device in [_CPU, *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
+        try:
+            for library in libraries(device.type):
+                _native.load(library)
+        except _native.BuildError as error:
+            yield Outcome(str(device), "no kernels to check", False, str(error))
+            continue
+        if device == _CPU:
+            yield _outcome(device, "templates", template_results)
         for name, workload in workloads.items():
             yield _outcome(device, name, workload)
 

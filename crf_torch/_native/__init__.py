@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from crf_torch._native import recipes
-from crf_torch._native.library import BuildError, Library
+from crf_torch._native.library import BuildError, Library, is_whole
 
 Operators = Any  # a namespace of torch.ops
 
@@ -92,7 +92,7 @@ def load(library: Library) -> Operators:
 
 def _load_file(library: Library) -> None:
     path = library.cached_path()
-    if os.path.exists(path):
+    if is_whole(path):
         try:
             torch.ops.load_library(str(path))
             return

@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from crf_torch._native import toolchain
-from crf_torch._native.library import BuildError, Library
+from crf_torch._native.library import BuildError, Library, is_whole
 
 _TORCH = Path(torch.__file__).parent
 
@@ -28,7 +28,7 @@ def build(library: Library) -> Path:
     The file appears by a rename, so a reader never sees half of it.
     """
     target = library.cached_path()
-    if os.path.exists(target):
+    if is_whole(target):
         return target
     compiler = toolchain.find_nvcc() if library.uses_nvcc else toolchain.find_cxx()
     note = f"once, into {target.parent}"
@@ -36,7 +36,7 @@ def build(library: Library) -> Path:
         note = f"for this process only: {target.parent} is not writable; set CRF_TORCH_CACHE"
         target = _temporary_folder() / target.name
     with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
+        if not is_whole(target):
             what = f"the {library.subject} kernels for {library.backend}"
             print(f"crf_torch: compiling {what} ({note})\n", end="", file=sys.stderr, flush=True)
             _compile_and_publish(library, compiler, target)
@@ -70,6 +70,7 @@ def _compile_and_publish(library: Library, compiler: list[str], target: Path) ->
         _run([[*compiler, "-shared", *inputs, "-o", str(linked)]], log)
         with linked.open("rb") as file:
             os.fsync(file.fileno())
+        target.with_suffix(".size").write_bytes(b"%d" % linked.stat().st_size)
         linked.replace(target)
 
 

@@ -65,6 +65,14 @@ class Library(NamedTuple):
         return cache_dir() / f"{self.subject}-{self.backend}-{self.key()}.so"
 
 
+def is_whole(path: Path) -> bool:
+    """Whether the file has the size that its build recorded. Loading a cut one can crash."""
+    try:
+        return path.with_suffix(".size").read_bytes() == b"%d" % path.stat().st_size
+    except OSError:
+        return False
+
+
 def cache_dir() -> Path:
     if chosen := os.environ.get("CRF_TORCH_CACHE"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))

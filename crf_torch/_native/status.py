@@ -12,7 +12,7 @@ import torch
 from crf_torch import __version__, _native
 from crf_torch._native import recipes, toolchain
 from crf_torch._native.build import build, make_writable
-from crf_torch._native.library import BuildError, Library, cache_dir
+from crf_torch._native.library import BuildError, Library, cache_dir, is_whole
 
 
 def device_types() -> list[str]:
@@ -73,7 +73,7 @@ def _backend(device_type: str) -> str:
 
 
 def _is_built(library: Library) -> bool:
-    return os.path.exists(library.cached_path())
+    return is_whole(library.cached_path())
 
 
 def _describe_nvcc() -> str:

@@ -18,7 +18,10 @@ _SYSTEM_TOOLKIT = "/usr/local/cuda"
 def find_cxx() -> list[str]:
     """The command that runs the C++ compiler. CXX may hold several words, as in "ccache g++"."""
     if chosen := os.environ.get("CXX", "").strip():
-        command = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        try:
+            command = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        except ValueError as error:
+            raise BuildError(f"CXX is {chosen!r}, which is no command: {error}") from None
         if not shutil.which(command[0]):
             raise BuildError(f"CXX is {chosen!r}, and there is no such C++ compiler")
         return command

@@ -38,6 +38,4 @@ def _check() -> None:
         verdict = "ok" if outcome.passed else "FAILED"
         click.echo(f"{verdict:<8}{outcome.device:<8}{outcome.name}: {outcome.detail}")
     if failures:
-        raise click.ClickException(
-            f"{failures} checks failed; CRF_TORCH_BACKEND=torch runs without the kernels"
-        )
+        raise click.exceptions.Exit(1)

@@ -1,5 +1,6 @@
 """Building, caching and falling back, within one process."""
 
+import os
 import shutil
 import sys
 import warnings
@@ -10,6 +11,7 @@ import torch
 
 from crf_torch import _native
 from crf_torch._native import BuildError, recipes
+from crf_torch._native.build import build
 
 
 def test_the_first_use_builds_and_says_so_in_one_line(toy, capsys):
@@ -20,7 +22,7 @@ def test_the_first_use_builds_and_says_so_in_one_line(toy, capsys):
     assert output.out == ""
     assert output.err.count("\n") == 1
     assert "compiling the chain kernels" in output.err
-    assert {path.suffix for path in toy.cache.iterdir()} - {".lock"} == {".so", ".log"}
+    assert {path.suffix for path in toy.cache.iterdir()} - {".lock"} == {".so", ".size", ".log"}
 
 
 def test_threads_that_start_together_build_once(toy, capsys):
@@ -69,8 +71,19 @@ def test_the_instruction_set_is_the_best_that_the_cpu_runs(toy, monkeypatch, cap
 
 def test_a_file_that_does_not_load_is_built_again(toy):
     toy.cache.mkdir()
-    recipes.cpu_library("chain").cached_path().write_bytes(b"")
+    path = recipes.cpu_library("chain").cached_path()
+    path.write_bytes(b"junk")
+    path.with_suffix(".size").write_text("4")
     assert _native.operators("chain", "cpu") is not None
+    assert toy.answer() == 42
+
+
+def test_a_truncated_file_is_built_again_and_never_loaded(toy):
+    path = build(recipes.cpu_library("chain"))
+    size = path.stat().st_size
+    os.truncate(path, 5000)  # its headers are whole, so loading it would raise SIGBUS
+    assert _native.operators("chain", "cpu") is not None
+    assert path.stat().st_size == size
     assert toy.answer() == 42
 
 
@@ -101,6 +114,7 @@ def break_source(toy, monkeypatch):
 OBSTACLES = {
     "no C\\+\\+ compiler was found": remove_compilers,
     "no such C\\+\\+ compiler": lambda toy, patch: patch.setenv("CXX", "/nowhere/g++"),
+    "is no command": lambda toy, patch: patch.setenv("CXX", '"g++'),
     "planted.*whole output is in": break_source,
     "failed: status 1": lambda toy, patch: patch.setenv("CXX", str(toy.script("cxx", "exit 1"))),
     "this is win32": lambda toy, patch: patch.setattr(sys, "platform", "win32"),

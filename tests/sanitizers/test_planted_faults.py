@@ -41,10 +41,10 @@ FAULTS = {
     "dropped-warp-barrier": Fault(
         "chain/cuda/product.h", "sync_warp();", "if (!FAULT) sync_warp();", "tsan", "training-31"
     ),
-    "read-past-the-table": Fault(
+    "read-past-the-attributes": Fault(
         "sparse/cuda/bag_sum.h",
-        "table.row(wanted)[column]",
-        "table.row(wanted)[column + FAULT]",
+        "bags.attributes[entry]",
+        "bags.attributes[entry + FAULT]",
         "asan",
         "training-33",
     ),
@@ -84,4 +84,4 @@ def test_the_fault_is_reported_only_when_it_is_on(faulty_csrc, name):
     )
     assert off.returncode == 0, off.stdout
     assert on.returncode == REPORTED, on.stdout
-    assert {"tsan": "data race", "asan": "heap-buffer-overflow"}[fault.sanitizer] in on.stdout
+    assert {"tsan": "data race", "asan": "READ of size 4"}[fault.sanitizer] in on.stdout
