@@ -229,7 +229,7 @@ def test_a_huge_score_that_no_path_can_use_leaves_viterbi_alone(device, outlier)
     start = torch.tensor([0, 0, 0, -math.inf])
     transitions[:3, 3] = -math.inf
     if outlier == "transition":
-        transitions[3, 3] = 1e9
+        transitions[3] = 1e9
     else:
         emissions[..., 3] = 1e9
     found = F.viterbi(emissions.to(device), transitions.to(device), start.to(device)).tags

@@ -179,10 +179,13 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
   const Scalar* before = place.first() ? problem.start : has_matrix ? nullptr : work.peaks;
   const Scalar* after = place.last() ? problem.end : nullptr;
   const Taken own(labels, [&](int j) { return work.emission(token, j); });
-  const Taken from_before =
-      has_matrix
-          ? Taken::of(problem.matrix_into(token / layout.padded_length, token), labels * labels)
-          : Taken::of(before, labels);
+  Taken from_before = Taken::of(before, labels);
+  const bool may_be_outlier =
+      kFor == Recursion::viterbi && from_before.peak > kLargestOrdinaryScore;
+  if (has_matrix || (may_be_outlier && !place.first())) {
+    const int64_t sequence = has_matrix ? token / layout.padded_length : 0;
+    from_before = Taken::of(problem.matrix_into(sequence, token), labels * labels);
+  }
   const Taken from_after = Taken::of(after, labels);
   if (kFor == Recursion::viterbi && !place.first()) before = nullptr;
 
