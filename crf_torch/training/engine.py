@@ -1,0 +1,85 @@
+"""What the training loops ask of a device: steps of SGD or SMD, or the gradient of a corpus.
+
+An engine keeps the corpus and a working copy of the weights in whatever layout suits its device.
+Everything that it takes or gives is shaped like the model's own parameters.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from crf_torch.data.batch import SparseBatch
+from crf_torch.sparse.pattern import Pattern
+
+
+class Weights(NamedTuple):
+    """A number for each weight. Both tensors are contiguous, on the device that trains."""
+
+    weight: Tensor  # [attributes, K], or [weights] with a pattern
+    transitions: Tensor  # [K, K]
+
+
+class State(NamedTuple):
+    weights: Weights
+    gains: Weights | None = None  # SMD's factor on each weight's rate
+    traces: Weights | None = None  # SMD's v
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A checked corpus and the shape of its model, on the CPU."""
+
+    corpus: SparseBatch
+    labels: Tensor  # int64 [tokens]; -100 removes a token
+    pattern: Pattern | None
+    transition_mask: Tensor  # bool [K, K]. Where it is false a transition is fixed, even at -inf
+
+
+class Sgd(NamedTuple):
+    """A weight w with share r moves to (w - rate * r * g) / (1 + decay * r)."""
+
+    row_shares: Tensor  # [attributes]
+    transition_shares: Tensor  # [K, K]
+
+
+class Smd(NamedTuple):
+    """For the transitions and each weight of an attribute in the step, with gain p and trace v:
+
+        p <- p * max(1/2, 1 - meta_lr * g * v)
+        w <- w - rate * p * g
+        v <- trace_decay * v - rate * p * (g + trace_decay * Hv)
+
+    Then, for every weight, w and v are divided by 1 + decay * p.
+    """
+
+    meta_lr: float
+    trace_decay: float
+
+
+class Engine(Protocol):
+    """g is the gradient of the summed negative log-likelihood. No call waits for a GPU."""
+
+    def load(self, state: State) -> None:
+        """Copies `state` into the working copy. Fixed transitions must not have changed."""
+
+    def store(self, state: State) -> None:
+        """Copies the working copy into those parts of `state` that are not None."""
+
+    def steps(self, order: Tensor, batch_size: int, schedule: Tensor) -> Tensor:
+        """Steps through the sequences in `order`, and gives each one's log-likelihood.
+
+        `order` (int64) and `schedule` (float64 [steps, 2]: rate and decay) are on the CPU.
+        """
+
+    def gradient(self, weights: Weights, out: Weights) -> Tensor:
+        """Without a method: writes g at `weights` to `out`, and gives the loss in float64."""
+
+
+def make_engine(task: Task, state: State, method: Sgd | Smd | None) -> Engine:
+    """An engine that has loaded `state`, for the dtype and device of its weights."""
+    from crf_torch.training.reference import ReferenceEngine
+
+    return ReferenceEngine(task, state, method)
