@@ -1,4 +1,4 @@
-"""The train_steps operator in plain PyTorch: its specification, and the path without a compiler."""
+"""The training engine in plain PyTorch: the specification, and the path without a compiler."""
 
 from __future__ import annotations
 
@@ -9,6 +9,174 @@ from crf_torch.chain import inference
 from crf_torch.chain.inputs import Chain
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.reference import bag_spread, bag_sum
+from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
+from crf_torch.training.layout import copy_state, live_tokens, runs_of_sequences
+
+_SCORES_AT_ONCE = 2**24  # (tokens + entries) x scores of a token, in `gradient`
+
+
+class ReferenceEngine:
+    def __init__(self, task: Task, state: State, method: Sgd | Smd | None) -> None:
+        weight = state.weights.weight
+        corpus, labels = live_tokens(task)
+        self._corpus, self._labels = corpus.to(weight.device), labels.to(weight.device)
+        self._free = task.transition_mask.to(weight.device)
+        self._width = num_labels = len(self._free)  # of a row: K, or K + K * K with edges
+        self._offsets = self._columns = None
+        if task.pattern is not None:
+            self._offsets = task.pattern.offsets.to(weight.device)
+            self._columns = task.pattern.columns.to(weight.device)
+            self._width += num_labels**2 * bool((task.pattern.columns >= num_labels).any())
+        self._parts = runs_of_sequences(corpus, _SCORES_AT_ONCE // self._width)
+        self._method = method
+        self._state = State(
+            *(part and Weights(*(each.detach().clone() for each in part)) for part in state)
+        )
+        if isinstance(method, Sgd):
+            shares = method.row_shares.to(weight)
+            self._shares = Weights(
+                shares[:, None]
+                if self._offsets is None
+                else shares.repeat_interleave(self._offsets.diff()),
+                method.transition_shares.to(weight) * self._free,
+            )
+
+    def load(self, state: State) -> None:
+        copy_state(state, self._state)
+
+    def store(self, state: State) -> None:
+        copy_state(self._state, state)
+
+    @torch.no_grad()
+    def steps(self, order: Tensor, batch_size: int, schedule: Tensor) -> Tensor:
+        likelihoods = [self._state.weights.weight.new_zeros(0)]
+        for step, (rate, decay) in enumerate(schedule.tolist()):
+            batch = self._batch(order[step * batch_size : (step + 1) * batch_size])
+            if isinstance(self._method, Smd):
+                likelihoods.append(self._smd_step(batch, rate, decay, *self._method))
+            else:
+                likelihoods.append(self._sgd_step(batch, rate, decay))
+        return torch.cat(likelihoods)
+
+    @torch.no_grad()
+    def gradient(self, weights: Weights, out: Weights) -> Tensor:
+        for total in out:
+            total.zero_()
+        likelihoods = [weights.weight.new_zeros(0)]
+        for part in self._parts:
+            batch = self._batch(torch.arange(part.start, part.stop, device="cpu"))
+            likelihood, gradients, _ = batch.derivatives(weights)
+            for total, present, gradient in zip(out, batch.present, gradients, strict=True):
+                total[present] += gradient
+            likelihoods.append(likelihood)
+        loss = -torch.cat(likelihoods)
+        return (loss.cpu() if loss.is_mps else loss).double().sum()
+
+    def _sgd_step(self, batch: _Batch, rate: float, decay: float) -> Tensor:
+        weights = self._state.weights
+        likelihood, gradients, _ = batch.derivatives(weights)
+        for w, r, present, g in zip(weights, self._shares, batch.present, gradients, strict=True):
+            w[present] -= rate * r[present] * g
+            if decay:
+                w /= 1 + decay * r
+        return likelihood
+
+    def _smd_step(
+        self, batch: _Batch, rate: float, decay: float, meta_lr: float, trace_decay: float
+    ) -> Tensor:
+        weights, gains, traces = self._state
+        assert gains is not None and traces is not None
+        likelihood, gradients, products = batch.derivatives(weights, traces)
+        parts = zip(weights, gains, traces, batch.present, gradients, products, strict=True)
+        for (w, p, v, present, g, hv), free in zip(parts, (1, self._free), strict=True):
+            p[present] *= (1 - meta_lr * g * v[present]).clamp(min=0.5)
+            w[present] -= rate * p[present] * g
+            v[present] = trace_decay * v[present] - rate * p[present] * (g + trace_decay * hv)
+            if decay:
+                w /= 1 + decay * p * free
+                v /= 1 + decay * p * free
+        return likelihood
+
+    def _batch(self, sequences: Tensor) -> _Batch:
+        batch, tokens = self._corpus.select(sequences)
+        return _Batch(
+            batch, self._labels[tokens], self._free, self._offsets, self._columns, self._width
+        )
+
+
+class _Batch:
+    """Some sequences, and their attributes' weights as a dense table [rows, width]."""
+
+    def __init__(
+        self,
+        batch: SparseBatch,
+        labels: Tensor,
+        free: Tensor,
+        offsets: Tensor | None,
+        columns: Tensor | None,
+        width: int,
+    ) -> None:
+        rows, renumbered = batch.attributes.long().unique(return_inverse=True)
+        self._batch = SparseBatch(
+            renumbered.int(), batch.token_offsets, batch.sequence_offsets, batch.values
+        )
+        self._labels, self._free, self._shape = labels, free, (len(rows), width)
+        self._cells: tuple[Tensor | slice, ...] = (slice(None),)  # where the weights are in it
+        if offsets is not None and columns is not None:
+            sizes = offsets[rows + 1] - offsets[rows]
+            owners = torch.repeat_interleave(sizes)
+            shifts = offsets[rows] - (sizes.cumsum(0) - sizes)
+            rows = shifts[owners] + torch.arange(len(owners), device=rows.device)
+            self._cells = owners, columns[rows].long()
+        self.present = rows, free  # indexes each tensor of a Weights
+
+    def derivatives(
+        self, weights: Weights, direction: Weights | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The log-likelihoods, and for the present weights g and, with a direction v, Hv."""
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
+            scores = [each.clone().requires_grad_() for each in self._scores(*weights)]
+            chain = Chain(scores[0], scores[1], offsets=self._batch.sequence_offsets.clone())
+            likelihood = _log_likelihood(chain, self._labels.clone())
+            gradients = torch.autograd.grad(
+                -likelihood.sum(), scores, create_graph=bool(direction), materialize_grads=True
+            )
+            if direction is None:
+                return likelihood.detach(), self._pull_back(*gradients), ()
+            tangents = self._scores(direction.weight, direction.transitions * self._free)
+            slope = sum((g * v).sum() for g, v in zip(gradients, tangents, strict=True))
+            products = torch.autograd.grad(slope, scores, materialize_grads=True)
+        return likelihood.detach(), self._pull_back(*gradients), self._pull_back(*products)
+
+    def _scores(self, weight: Tensor, transitions: Tensor) -> tuple[Tensor, Tensor]:
+        """Emissions [N, K], and transitions [K, K] or, with edges, [N, K, K]. It is linear."""
+        table = weight.new_zeros(self._shape)
+        table[self._cells] = weight.detach()[self.present[0]]
+        scores, labels = bag_sum(table, self._batch), len(transitions)
+        if scores.shape[1] == labels:
+            return scores, transitions.detach()
+        edges = scores[:, labels:].unflatten(1, (labels, labels))
+        return scores[:, :labels], transitions.detach() + edges
+
+    def _pull_back(self, emissions: Tensor, transitions: Tensor) -> tuple[Tensor, Tensor]:
+        """The transpose of _scores."""
+        scores, transitions = emissions.detach(), transitions.detach()
+        if transitions.ndim == 3:
+            scores, transitions = torch.cat([scores, transitions.flatten(1)], 1), transitions.sum(0)
+        table = bag_spread(scores, self._batch, self._shape[0])
+        return table[self._cells], transitions[self._free]
+
+
+def _log_likelihood(chain: Chain, labels: Tensor) -> Tensor:
+    if chain.transitions.ndim == 2 or chain.offsets is None:
+        return inference.log_likelihood(chain, labels)
+    lengths = chain.offsets.diff()
+    live = torch.arange(max(1, int(lengths.max())), device=labels.device) < lengths[:, None]
+    emissions, transitions, tags = (
+        each.new_zeros(live.shape + each.shape[1:]).index_put((live,), each)
+        for each in (chain.emissions, chain.transitions, labels)
+    )
+    return inference.log_likelihood(Chain(emissions, transitions[:, 1:], mask=live), tags)
 
 
 def train_steps(
