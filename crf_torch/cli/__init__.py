@@ -6,7 +6,8 @@ from crf_torch import __version__
 from crf_torch.cli.demo import demo
 from crf_torch.cli.program import Program
 from crf_torch.cli.system import build, info
-from crf_torch.cli.tagging import evaluate, tag, train
+from crf_torch.cli.tagging import evaluate, tag
+from crf_torch.cli.train import train
 
 
 @click.group(cls=Program, context_settings={"help_option_names": ["-h", "--help"]})
