@@ -18,7 +18,7 @@ class Chain(NamedTuple):
     """The fields are in the order of the native operators' leading arguments."""
 
     emissions: Tensor  # [B, T, K]; [T, B, K] if time_major; [N, K] with offsets
-    transitions: Tensor  # [K, K] or [B, T - 1, K, K], indexed [from, to]
+    transitions: Tensor  # [from, to]: [K, K] or [B, T - 1, K, K]; [K, K] or [N, K, K] with offsets
     start: Tensor | None = None  # [K]
     end: Tensor | None = None  # [K]
     mask: Tensor | None = None  # shaped like emissions, less the labels
@@ -60,8 +60,9 @@ def checked(chain: Chain) -> Chain:
     check_label_count(labels)
 
     matrices: tuple[int, ...] = (labels, labels)
-    if getattr(transitions, "ndim", 2) == 4 and offsets is None and not time_major:
-        matrices = (shape[0], max(shape[1] - 1, 0), labels, labels)
+    if getattr(transitions, "ndim", 2) == dimensions + 1 and not time_major:
+        steps = shape[:1] if offsets is not None else (shape[0], max(shape[1] - 1, 0))
+        matrices = (*steps, labels, labels)
     _check_tensor("transitions", transitions, matrices, emissions, device)
     if start is not None:
         _check_tensor("start", start, (labels,), emissions, device)
@@ -97,6 +98,12 @@ def checked_tags(chain: Chain, tags: Tensor) -> Tensor:
 def check_label_count(labels: int) -> None:
     if not 1 <= labels <= MAX_LABELS:
         raise ValueError(f"invalid number of tags: {labels}; it must be from 1 to {MAX_LABELS}")
+
+
+def check_offsets(offsets: Tensor, total: int, name: str) -> None:
+    """Raises unless these are the CSR offsets of `total` items. On a GPU this waits for it."""
+    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != total or (offsets.diff() < 0).any():
+        raise ValueError(f"{name} must rise from 0 to {total}")
 
 
 def check_tag_range(chain: Chain, tags: Tensor) -> None:

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from crf_torch.chain.inputs import Chain
+from crf_torch.chain.inputs import Chain, check_offsets
 
 
 class Padded:
@@ -42,6 +42,8 @@ class Padded:
         self.states = torch.where(self.live[:, :, None] & usable, states, 0)
 
         transitions = chain.transitions.to(working)
+        if transitions.ndim == 3:  # packed: matrix t enters token t
+            transitions = self._pad(transitions)[:, 1:]
         usable = transitions < math.inf
         self.invalid = self.invalid | (self.follows[:, 1:] & ~usable.all(-1).all(-1)).any(1)
         self.transitions = torch.where(usable, transitions, 0)
@@ -86,8 +88,7 @@ class Padded:
 
 def _occupied(offsets: Tensor, tokens: int) -> Tensor:
     """[B, T]: the places that hold a token."""
+    check_offsets(offsets, tokens, "offsets")
     lengths = offsets.diff()
-    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != tokens or (lengths < 0).any():
-        raise ValueError(f"offsets must rise from 0 to the number of tokens, {tokens}")
     longest = max([1, *lengths.tolist()])
     return torch.arange(longest, device=offsets.device) < lengths[:, None]

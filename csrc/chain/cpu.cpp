@@ -1,4 +1,5 @@
 // The chain operators on the CPU.
+#include "chain/checks.h"
 #include "chain/cpu/forward_backward.h"
 #include "chain/cpu/viterbi.h"
 #include "chain/operators.h"
@@ -7,38 +8,14 @@
 namespace crf::chain::cpu {
 namespace {
 
-void check_offsets(const Layout& layout) {
-  if (!layout.offsets) return;
-  const int64_t* const last = layout.offsets + layout.sequences;
-  require(
-      layout.offsets[0] == 0 && *last == layout.tokens && std::is_sorted(layout.offsets, last + 1),
-      "offsets must rise from 0 to the number of tokens, ", layout.tokens);
-}
-
-template <class Scalar>
-void check_tags(const Problem<Scalar>& problem) {
-  const Layout& layout = problem.layout;
-  const auto is_bad = [&](int64_t token) {
-    return uint64_t(problem.tags[token]) >= uint64_t(problem.labels) && problem.is_live(token);
-  };
-  for (int64_t b = 0; problem.tags && b < layout.sequences; ++b) {
-    for (int64_t t = 0; t < layout.length(b); ++t) {
-      if (!is_bad(layout.token(b, t))) continue;
-      require(false, "tag ", problem.tags[layout.token(b, t)], " at position ", t, " of sequence ",
-              b, " is outside 0 to ", problem.labels - 1, "; mask it, or make it -100");
-    }
-  }
-}
-
 ValuesAndGradients forward_backward(Tensor emissions, Tensor transitions, OptionalTensor start,
                                     OptionalTensor end, OptionalTensor mask, OptionalTensor offsets,
                                     bool time_major, OptionalTensor tags, OptionalTensor weights,
                                     double factor, bool reduce, int64_t wanted) {
   const Inputs inputs(emissions, transitions, start, end, mask, offsets, time_major, tags);
-  check_offsets(inputs.layout);
   return with_scalar(inputs.dtype, [&]<class Scalar>(Scalar) {
     const auto problem = inputs.problem<Scalar>(false);
-    check_tags(problem);
+    check_contents(problem);
     const Outputs outputs(inputs, weights, factor, reduce, wanted);
     std::vector<double> values(inputs.layout.sequences);
     ForwardBackward<Scalar>().run(problem, outputs.gradients<Scalar>(), values.data(),
@@ -54,12 +31,13 @@ std::tuple<Tensor, Tensor> best_paths(Tensor emissions, Tensor transitions, Opti
                                       OptionalTensor end, OptionalTensor mask,
                                       OptionalTensor offsets, bool time_major) {
   const Inputs inputs(emissions, transitions, start, end, mask, offsets, time_major, std::nullopt);
-  check_offsets(inputs.layout);
   const Tensor tags = empty(inputs.token_shape, ScalarType::Long, emissions);
   const Tensor scores = inputs.allocate({inputs.layout.sequences});
   with_scalar(inputs.dtype, [&]<class Scalar>(Scalar) {
-    viterbi(inputs.problem<Scalar>(false), pointer<int64_t>(tags), pointer<Scalar>(scores),
-            OnThreadPool::threads(), OnThreadPool{});
+    const auto problem = inputs.problem<Scalar>(false);
+    check_contents(problem);
+    viterbi(problem, pointer<int64_t>(tags), pointer<Scalar>(scores), OnThreadPool::threads(),
+            OnThreadPool{});
   });
   return {tags, scores};
 }

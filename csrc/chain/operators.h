@@ -65,8 +65,10 @@ class Inputs {
     }
 
     Shape matrices{labels, labels};
-    if (transitions.dim() == 4) {
-      require(!offsets && !time_major, "per-position transitions need a padded, batch-first batch");
+    if (transitions.dim() == 3 && offsets) {
+      matrices = {layout.tokens, labels, labels};
+    } else if (transitions.dim() == 4 && !offsets) {
+      require(!time_major, "per-position transitions need a batch-first or packed batch");
       matrices = {layout.sequences, std::max<int64_t>(layout.padded_length - 1, 0), labels, labels};
     }
     transitions = checked(transitions, "transitions", dtype, matrices, emissions);
@@ -90,7 +92,7 @@ class Inputs {
                        : stored == ScalarType::Half ? Storage::float16
                                                     : Storage::bfloat16,
             .transitions = pointer<Scalar>(transitions),
-            .per_position = transitions.dim() == 4,
+            .per_position = transitions.dim() > 2,
             .start = pointer<Scalar>(start),
             .end = pointer<Scalar>(end),
             .mask = pointer<uint8_t>(mask),

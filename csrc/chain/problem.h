@@ -25,8 +25,8 @@ struct Problem {
   const void* emissions = nullptr;  // [tokens, row_stride]
   int64_t row_stride = 0;           // >= labels; also that of Gradients::emissions
   Storage storage = Storage::scalar;
-  const Scalar* transitions = nullptr;  // [labels, labels], or [B, T - 1, labels, labels]
-  bool per_position = false;            // needs a padded, batch-major layout
+  const Scalar* transitions = nullptr;  // [labels, labels], or [matrices(), labels, labels]
+  bool per_position = false;            // not with a time-major layout
   const Scalar* start = nullptr;        // [labels], optional
   const Scalar* end = nullptr;          // [labels], optional
   const uint8_t* mask = nullptr;        // [tokens], optional
@@ -35,9 +35,15 @@ struct Problem {
   CRF_HOST_DEVICE bool is_live(int64_t token) const {
     return (!mask || mask[token]) && (!tags || tags[token] != kIgnoredTag);
   }
+  // Per-position transitions are [B, T - 1] matrices when padded, and one a token when packed.
+  // The matrix of a sequence's first live token is never read, and its gradient is 0.
+  CRF_HOST_DEVICE int64_t matrices() const {
+    if (!per_position) return 1;
+    return layout.offsets || !layout.tokens ? layout.tokens : layout.tokens - layout.sequences;
+  }
   // Where the matrix that enters `token` begins, in transitions or in their gradient.
   CRF_HOST_DEVICE int64_t matrix_offset(int64_t sequence, int64_t token) const {
-    return per_position ? (token - sequence - 1) * labels * labels : 0;
+    return per_position ? (layout.offsets ? token : token - sequence - 1) * labels * labels : 0;
   }
   CRF_HOST_DEVICE const Scalar* matrix_into(int64_t sequence, int64_t token) const {
     return transitions + matrix_offset(sequence, token);

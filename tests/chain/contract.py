@@ -9,6 +9,7 @@ from crf_torch.chain import inference
 
 from .problems import INF
 
+NAN = float("nan")
 LAYOUTS = ("batch_first", "time_major", "packed", "strided")
 CUDA_BACKENDS = ("cuda", "emulated")
 
@@ -40,6 +41,9 @@ class Inputs:
         fields["emissions"] = self.arrange(self.leaves["emissions"])
         if layout == "packed":
             fields["offsets"] = torch.nn.functional.pad(self.live.sum(1).cumsum(0), (1, 0))
+            if problem.transitions.dim() == 4:  # The matrix of a first token must not be read.
+                each = torch.nn.functional.pad(fields["transitions"], (0, 0, 0, 0, 1, 0), value=NAN)
+                fields["transitions"] = self.arrange(each[:, : self.live.shape[1]])
         elif problem.mask is not None:
             fields["mask"] = self.arrange(problem.mask)
         self.chain = inference.Chain(**fields, time_major=layout == "time_major")

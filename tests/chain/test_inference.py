@@ -108,6 +108,27 @@ def test_strided_per_position_transitions(device):
     check(random_problem(4, 5, 3, per_position=True), device, "strided")
 
 
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [(1, {}), (3, {"barred": 0.4, "scale": 40.0}), (22, {}), (35, {"dtype": torch.float64})],
+)
+def test_packed_per_position_transitions(device, labels, options):
+    check(random_problem(5, 6, labels, per_position=True, **options), device, "packed")
+
+
+def test_the_matrix_of_a_first_live_token_has_no_gradient(device):
+    transitions = torch.full((7, 3, 3), 0.5, device=device, requires_grad=True)
+    chain = inference.Chain(
+        torch.zeros(7, 3, device=device),
+        transitions,
+        mask=torch.tensor([1, 1, 0, 1, 0, 1, 1], device=device),
+        offsets=torch.tensor([0, 2, 2, 6, 7], device=device),
+    )
+    inference.log_partition(chain).sum().backward()
+    expected = torch.tensor([0, 1, 0, 0, 0, 1, 0])[:, None, None].expand(7, 3, 3) / 9
+    torch.testing.assert_close(transitions.grad.cpu(), expected, rtol=1e-6, atol=0)
+
+
 def test_broadcast_inputs(device):
     problem = random_problem(1, 5, 3, mask="none")
     leaves = Inputs(problem, device).leaves
@@ -172,8 +193,9 @@ def test_nothing_live(device, batch, length, layout):
 
 
 @pytest.mark.parametrize("length", [0, 1])
-def test_per_position_transitions_with_no_step(device, length):
-    check(random_problem(2, length, 3, mask="none", per_position=True), device)
+@pytest.mark.parametrize("layout", ["batch_first", "packed"])
+def test_per_position_transitions_with_no_step(device, length, layout):
+    check(random_problem(2, length, 3, mask="none", per_position=True), device, layout)
 
 
 @pytest.mark.parametrize("labels", [2, 9, 17, 32, 33, 65, 129, 300])

@@ -61,6 +61,8 @@ BAD_CHAINS = [
     ("transitions", {"transitions": torch.zeros(2, 2, 3, 3)}),
     ("transitions", {"transitions": torch.zeros(4, 1, 3, 3), "time_major": True}),
     ("transitions", {"transitions": torch.zeros(2, 3, 3, 3), **PACKED}),
+    ("transitions", {"transitions": torch.zeros(6, 3, 3), **PACKED}),
+    ("transitions", {"transitions": torch.zeros(8, 3, 3)}),
     ("float32", {"emissions": integers(2, 4, 3), "transitions": integers(3, 3), "start": None}),
     ("start", {"start": torch.zeros(2)}),
     ("start", {"start": torch.zeros(3).half()}),
@@ -105,9 +107,10 @@ def test_bad_offsets(call, offsets):
     [([0, 5, 9], [False, True]), ([0, -1, 8], [True, True]), ([0, 2**40, 8], [True, True])],
 )
 def test_offsets_out_of_range_give_nan_where_raising_would_synchronise(call, offsets, spoilt):
-    given = PACKED | {"offsets": torch.tensor(offsets)}
-    assert call("forward_backward", **given)[0].isnan().tolist() == spoilt
-    assert call("viterbi", **given)[1].isnan().tolist() == spoilt
+    for transitions in (torch.zeros(3, 3), torch.zeros(8, 3, 3)):
+        given = PACKED | {"offsets": torch.tensor(offsets), "transitions": transitions}
+        assert call("forward_backward", **given)[0].isnan().tolist() == spoilt
+        assert call("viterbi", **given)[1].isnan().tolist() == spoilt
 
 
 def test_weights_and_factor_scale_the_gradients(call):

@@ -67,9 +67,9 @@ class ForwardBackward {
 
   void clear_unreached(const Problem<Scalar>& problem, const Gradients<Scalar>& gradients) const {
     const Layout& layout = problem.layout;
-    if (problem.per_position && gradients.transitions && layout.tokens > 0) {
-      const int64_t matrices = layout.tokens - layout.sequences;
-      std::fill_n(gradients.transitions, matrices * problem.labels * problem.labels, Scalar(0));
+    if (problem.per_position && gradients.transitions) {
+      const int64_t size = problem.matrices() * problem.labels * problem.labels;
+      std::fill_n(gradients.transitions, size, Scalar(0));
     }
     if (schedule_.live_tokens() == layout.tokens) return;
     for (int64_t token = 0; token < layout.tokens; ++token) {

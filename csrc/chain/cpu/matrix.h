@@ -111,6 +111,27 @@ CRF_INLINE void with_width(int labels, const Body& body) {
   body(Width<Scalar>{labels});
 }
 
+// The largest of many scores, in every lane. It is NaN if one of them is NaN or +inf.
+template <class Scalar>
+CRF_INLINE Vector<Scalar> peak_of(const Scalar* scores, int count) {
+  constexpr int kStep = kLanes<Scalar>;
+  Vector<Scalar> top = simd::broadcast(-kInfinity<Scalar>);
+  Vector<Scalar> worst = top;  // a sum that stays -inf, or turns NaN for good
+  int n = 0;
+  for (; n + 4 * kStep <= count; n += 4 * kStep) {
+    const auto a = simd::load(scores + n), b = simd::load(scores + n + kStep);
+    const auto c = simd::load(scores + n + 2 * kStep), d = simd::load(scores + n + 3 * kStep);
+    top = simd::max(simd::max(simd::max(a, b), simd::max(c, d)), top);
+    worst += (a - kInfinity<Scalar> + b + c) + d;
+  }
+  for (; n < count; n += kStep) {
+    const auto rest = simd::load_first(scores + n, count - n, -kInfinity<Scalar>);
+    top = simd::max(rest, top), worst += rest;
+  }
+  return std::isnan(simd::sum_across(worst)[0]) ? simd::broadcast(Scalar(NAN))
+                                                : simd::max_across(top);
+}
+
 // Calls body(std::integral_constant<int, count>) for 1 <= count <= Most.
 template <int Most, class Body>
 CRF_INLINE void with_count(int count, const Body& body) {
@@ -195,6 +216,13 @@ CRF_INLINE void multiply(LeftFactor<Scalar> left, RightFactor<Scalar> right, int
       }
     }
   }
+}
+
+// A [labels, labels] matrix without padding. A product reads up to a vector past its end, and its
+// lanes past `labels` are rubbish.
+template <class Scalar>
+CRF_INLINE RightFactor<Scalar> unpadded_factor(const Scalar* matrix, int labels) {
+  return {matrix, kPanel * kLanes<Scalar>, labels};
 }
 
 // A [labels, labels] matrix stored panel by panel, so that a tile reads it in one stream.

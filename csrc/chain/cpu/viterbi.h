@@ -32,13 +32,6 @@ struct ViterbiMatrices {
   PanelMatrix<Scalar> matrix, transposed;
   bool invalid = false;
 
-  // Whether any score is NaN or +inf.
-  static bool any_invalid(const Scalar* scores, int64_t count) {
-    int invalid = 0;
-    for (int64_t n = 0; n < count; ++n) invalid |= !(scores[n] < kInfinity<Scalar>);
-    return invalid;
-  }
-
   void prepare(const Problem<Scalar>& problem) {
     const Width<Scalar> width{problem.labels};
     const Vector<Scalar> top = offset_of_matrix(problem.transitions, width.labels);
@@ -49,7 +42,7 @@ struct ViterbiMatrices {
       }
     }
     transposed.assign_transpose(matrix, -kInfinity<Scalar>);
-    invalid = any_invalid(problem.transitions, int64_t(width.labels) * width.labels);
+    invalid = std::isnan(peak_of(problem.transitions, width.labels * width.labels)[0]);
   }
 };
 
@@ -60,12 +53,13 @@ class GroupViterbi {
 
  public:
   GroupViterbi(const Problem<Scalar>& problem, const ViterbiMatrices<Scalar>& matrices, Group group,
-               Width<Scalar, Fixed> width, Buffer<Scalar>& memory)
+               Width<Scalar, Fixed> width, Buffer<Scalar> (&memory)[2])
       : problem_(problem),
         matrices_(matrices),
         group_(group),
         width_(width),
-        delta_(memory, group, width.stride()) {}
+        delta_(memory[0], group, width.stride()),
+        edge_memory_(memory[1]) {}
 
   void run(int64_t* tags, Scalar* scores) {
     const int size = group_.size();
@@ -137,19 +131,25 @@ class GroupViterbi {
     }
   }
 
-  void forward_by_edges() {
-    const int labels = width_.labels;
+  __attribute__((noinline)) void forward_by_edges() {
+    const int labels = width_.labels, size = labels * labels;
+    const int room = round_up(size, kStep) + kStep;
+    Scalar* const centred = edge_memory_.reserve(room + group_[0].length);
+    edge_offsets_ = centred + room;
+    simd::store(centred + room - kStep, V{});
     for (int64_t t = 1; t < group_[0].length; ++t) {
-      const Scalar *matrix = matrix_into(problem_, group_[0], t), *before = delta_.at(0, t - 1);
-      invalid_[0] |= matrices_.any_invalid(matrix, labels * labels);
-      const V top = offset_of_matrix(matrix, labels);
-      for (int j = 0; j < width_.padded(); j += kStep) {
-        V best = before[0] + (width_.scores(matrix, j) - top);
-        for (int i = 1; i < labels; ++i) {
-          best = simd::max(before[i] + (width_.scores(matrix + i * labels, j) - top), best);
-        }
-        advance(0, t, j, best);
+      const Scalar* matrix = matrix_into(problem_, group_[0], t);
+      const Scalar* next = matrix_into(problem_, group_[0], std::min(t + 1, group_[0].length - 1));
+      V top = finite_or_zero(peak_of(matrix, size));
+      invalid_[0] |= std::isnan(top[0]);
+      if (!(top[0] <= kLargestOrdinaryScore)) top = offset_of_matrix(matrix, labels);
+      edge_offsets_[t] = top[0];
+      for (int n = 0; n < size; n += kStep) {
+        __builtin_prefetch(next + n);
+        simd::store(centred + n, simd::load_first(matrix + n, size - n, top[0]) - top);
       }
+      multiply<MaxPlus, 1>(delta_.rows_at(t - 1), unpadded_factor(centred, labels), labels, width_,
+                           [&](int, int j, V best) CRF_INLINE_LAMBDA { advance(0, t, j, best); });
       recentre(0, t);
     }
   }
@@ -177,11 +177,14 @@ class GroupViterbi {
         return simd::load(delta + i) + simd::load(matrices_.transposed.at(next, i));
       });
     }
-    const Scalar* matrix = matrix_into(problem_, group_[row], t + 1);
-    const Scalar top = offset_of_matrix(matrix, width_.labels)[0];
-    const auto score = [&](int i) { return delta[i] + (matrix[i * width_.labels + next] - top); };
+    const Scalar* column = matrix_into(problem_, group_[row], t + 1) + next;
+    Scalar top = -kInfinity<Scalar>;
     int best = 0;
-    for (int i = 1; i < width_.labels; ++i) best = score(i) > score(best) ? i : best;
+    for (int i = 0; i < width_.labels; ++i) {
+      const Scalar score = delta[i] + (column[i * width_.labels] - edge_offsets_[t + 1]);
+      best = score > top ? i : best;
+      top = simd::max(score, top);
+    }
     return best;
   }
 
@@ -203,6 +206,8 @@ class GroupViterbi {
   const Group group_;
   const Width<Scalar, Fixed> width_;
   const Trellis<Scalar> delta_;
+  Buffer<Scalar>& edge_memory_;
+  Scalar* edge_offsets_ = nullptr;  // [length], what is taken out of each per-position matrix
   bool invalid_[kGroup] = {};
 };
 
@@ -219,7 +224,7 @@ void viterbi(const Problem<Scalar>& problem, int64_t* tags, Scalar* scores, int 
     std::fill_n(tags, problem.layout.tokens, kIgnoredTag);
   }
   for_each(schedule.workers(), [&](int worker) {
-    Buffer<Scalar> memory;
+    Buffer<Scalar> memory[2];
     schedule.for_each_group(worker, [&](Group group) {
       with_width<Scalar>(problem.labels, [&](auto width) {
         GroupViterbi(problem, matrices, group, width, memory).run(tags, scores);

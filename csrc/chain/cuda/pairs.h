@@ -118,11 +118,9 @@ CRF_KERNEL(kPairThreads)
 void edge_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool* settled) {
   const Problem<Scalar>& problem = work.problem;
   const int labels = problem.labels;
-  const int64_t b = blockIdx.x / (problem.layout.padded_length - 1), token = blockIdx.x + b + 1;
-  const int64_t offset = problem.matrix_offset(b, token);
-  const Place place = work.places[token];
-  const int64_t slot = place.slot();
-  if (slot < 0 || place.first() || !settled[b]) {
+  const int64_t offset = int64_t(blockIdx.x) * labels * labels;
+  const auto [b, slot] = work.step_through(blockIdx.x);
+  if (slot < 0 || !settled[b]) {
     for (int n = threadIdx.x; n < labels * labels; n += blockDim.x)
       gradients.transitions[offset + n] = 0;
     return;
@@ -140,12 +138,10 @@ void edge_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool* set
 template <class Scalar>
 void write_edges(const Queue& queue, const Work<Scalar>& work, const Gradients<Scalar>& gradients,
                  const bool* settled) {
-  const Layout& layout = work.problem.layout;
-  const int64_t matrices = gradients.transitions ? layout.tokens - layout.sequences : 0;
+  const int64_t matrices = gradients.transitions ? work.problem.matrices() : 0;
   const int cells = work.problem.labels * work.problem.labels;
   const int threads = std::min(round_up(ceil_div(cells, 4), kWarp), kPairThreads);
-  launch(queue, {std::max<int64_t>(matrices, 0), threads}, edge_kernel<Scalar>, work, gradients,
-         settled);
+  launch(queue, {matrices, threads}, edge_kernel<Scalar>, work, gradients, settled);
 }
 
 }  // namespace crf::chain::cuda

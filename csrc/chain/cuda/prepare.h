@@ -38,6 +38,7 @@ CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
     }
     if (inside && !live) work.places[token] = Place::masked();
     if (live) work.tokens[slot] = token;
+    if (live && problem.per_position) work.owners[slot] = int(b);
     if (live && problem.tags) {
       const bool in_range = uint64_t(problem.tags[token]) < uint64_t(problem.labels);
       work.tags[slot] = in_range ? int(problem.tags[token]) : 0;
@@ -161,11 +162,9 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
   const int labels = problem.labels;
   const int64_t token = int64_t(blockIdx.x) * warp_count() + warp_index();
   if (token >= layout.tokens) return;
-  const bool covered =
-      !layout.offsets || (token >= layout.offsets[0] && token < layout.offsets[layout.sequences]);
-  const Place place = covered ? work.places[token] : Place::masked();
+  const Place place = work.place_of(token);
   const int64_t slot = place.slot();
-  if (slot < 0 || slot >= layout.tokens) {  // bad offsets may leave a place unwritten
+  if (slot < 0) {
     for (int j = lane_index(); masked.gradients && j < labels; j += kWarp) {
       masked.gradients[token * problem.row_stride + j] = 0;
     }
@@ -183,7 +182,7 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
   const bool may_be_outlier =
       kFor == Recursion::viterbi && from_before.peak > kLargestOrdinaryScore;
   if (has_matrix || (may_be_outlier && !place.first())) {
-    const int64_t sequence = has_matrix ? token / layout.padded_length : 0;
+    const int64_t sequence = has_matrix && !layout.offsets ? token / layout.padded_length : 0;
     from_before = Taken::of(problem.matrix_into(sequence, token), labels * labels);
   }
   const Taken from_after = Taken::of(after, labels);

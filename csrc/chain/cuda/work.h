@@ -44,6 +44,10 @@ struct Place {
   CRF_DEVICE bool last() const { return code & 1; }
 };
 
+struct Step {
+  int64_t sequence, slot;
+};
+
 inline constexpr int kMostChunkedLabels = kWarp;
 inline constexpr int64_t kShortestChunked = 1024;
 
@@ -67,6 +71,7 @@ struct Work {
   Sequence* sequences;    // [B]
   Place* places;          // [tokens]
   int64_t* tokens;        // [slots]
+  int* owners;            // [slots], the sequence of each; only with per-position transitions
   int* tags;              // [slots], gold or decoded
   double* shifts;         // [slots], the maxima taken out of the scores; NaN if a score is invalid
   Scalar* matrix_shifts;  // [slots], what is taken out of the transitions into each
@@ -88,6 +93,7 @@ struct Work {
     sequences = arena.take<Sequence>(problem.layout.sequences);
     places = arena.take<Place>(slots);
     tokens = arena.take<int64_t>(slots);
+    owners = arena.take<int>(problem.per_position ? slots : 0);
     tags = arena.take<int>(slots);
     shifts = arena.take<double>(slots);
     matrix_shifts = arena.take<Scalar>(slots);
@@ -119,6 +125,26 @@ struct Work {
   CRF_DEVICE int chunks_in(int64_t sequence) const {
     const int64_t length = sequences[sequence].length;
     return length ? int(ceil_div(length, ceil_div<int64_t>(length, chunks))) : 0;
+  }
+
+  // Offsets need not cover every token, and bad ones may leave a place unwritten.
+  CRF_DEVICE Place place_of(int64_t token) const {
+    const Layout& layout = problem.layout;
+    const bool covered =
+        !layout.offsets || (token >= layout.offsets[0] && token < layout.offsets[layout.sequences]);
+    const Place place = covered ? places[token] : Place::masked();
+    return place.slot() < layout.tokens ? place : Place::masked();
+  }
+
+  // The live step that per-position matrix `index` scores. The slot is -1 if there is none.
+  CRF_DEVICE Step step_through(int64_t index) const {
+    const Layout& layout = problem.layout;
+    const int64_t token = layout.offsets ? index : index + index / (layout.padded_length - 1) + 1;
+    const int64_t slot = place_of(token).slot();
+    if (slot < 0 || uint64_t(owners[slot]) >= uint64_t(layout.sequences)) return {0, -1};
+    const Sequence& sequence = sequences[owners[slot]];
+    const bool follows = slot > sequence.first && slot - sequence.first < sequence.length;
+    return {owners[slot], follows ? slot : -1};
   }
 
   CRF_DEVICE Scalar* row(int64_t slot) const { return rows + slot * row_size; }

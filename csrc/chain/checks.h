@@ -1,0 +1,25 @@
+// Checks of what offsets and tags hold, for problems in host memory.
+#pragma once
+
+#include "chain/problem.h"
+#include "core/offsets.h"
+
+namespace crf::chain {
+
+template <class Scalar>
+void check_contents(const Problem<Scalar>& problem) {
+  const Layout& layout = problem.layout;
+  if (layout.offsets) check_offsets(layout.offsets, layout.sequences, layout.tokens, "offsets");
+  const auto is_bad = [&](int64_t token) {
+    return uint64_t(problem.tags[token]) >= uint64_t(problem.labels) && problem.is_live(token);
+  };
+  for (int64_t b = 0; problem.tags && b < layout.sequences; ++b) {
+    for (int64_t t = 0; t < layout.length(b); ++t) {
+      if (!is_bad(layout.token(b, t))) continue;
+      require(false, "tag ", problem.tags[layout.token(b, t)], " at position ", t, " of sequence ",
+              b, " is outside 0 to ", problem.labels - 1, "; mask it, or make it -100");
+    }
+  }
+}
+
+}  // namespace crf::chain
