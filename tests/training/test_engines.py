@@ -1,0 +1,216 @@
+"""The contract of crf_torch.training.engine, on every backend."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from crf_torch import SparseBatch
+from crf_torch.training.engine import State, Weights, make_engine
+from tests.training.engine_problems import (
+    KINDS,
+    METHODS,
+    Case,
+    attributes_of,
+    enumeration,
+    expected_gradient,
+    expected_steps,
+    problem_of,
+)
+
+TOLERANCES = {torch.float32: 3e-5, torch.float64: 1e-11}
+SHORT = (3, 0, 1, 2)
+STEPPING = ("sgd", "smd")
+
+CASES = [
+    *(Case(kind, 3, valued=True, ignored=True, fixed=True) for kind in KINDS),
+    Case("plain", 1),
+    Case("mixed", 1),
+    Case("observed", 17, SHORT, batch_size=1),
+    Case("edges", 17, SHORT, fixed=True),
+    Case("plain", 22, fixed=True),
+    Case("mixed", 22, valued=True),
+    Case("plain", 33, SHORT, valued=True),
+    Case("mixed", 33, SHORT, batch_size=1),
+    Case("plain", 70, SHORT),
+    Case("observed", 70, SHORT, valued=True),
+    Case("mixed", 70, SHORT),
+    *(Case(kind, 4, (4, 0, 3, 1), extreme=True) for kind in ("plain", "observed", "mixed")),
+    # A token has over 32 attributes, and the first step has one of them over 1,024 times.
+    *(Case(kind, 5, (9, 8, 7, 6), most=300, rate=1e-5) for kind in ("plain", "mixed")),
+]
+
+
+def tensors(state):
+    return [tensor for part in state if part is not None for tensor in part]
+
+
+def blank(state):
+    return State(*(p and Weights(*(torch.full_like(t, torch.nan) for t in p)) for p in state))
+
+
+def stored(engine, like):
+    state = blank(like)
+    engine.store(state)
+    return state
+
+
+def started(problem, method, device, dtype=torch.float32):
+    state = problem.state(method, device, dtype)
+    return make_engine(problem.task, state, problem.methods[method]), state
+
+
+def take_steps(engine, problem):
+    return engine.steps(problem.order, problem.case.batch_size, problem.schedule)
+
+
+def results(problem, method, device, dtype=torch.float32):
+    """The likelihoods and the last state, or the loss and the gradient."""
+    engine, state = started(problem, method, device, dtype)
+    if method != "gradient":
+        return take_steps(engine, problem), stored(engine, state)
+    out = blank(state)
+    return engine.gradient(state.weights, out.weights), out
+
+
+def assert_close(actual, expected, tolerance):
+    pairs = zip(*([value, *tensors(state)] for value, state in (actual, expected)), strict=True)
+    for pair in pairs:
+        found, wanted = (each.cpu().double() for each in pair)
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_bits(actual, expected):
+    assert_close(actual, expected, 0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_an_engine_agrees_with_the_dense_computation(device, case, method):
+    expected = expected_gradient(case) if method == "gradient" else expected_steps(case, method)
+    for dtype, tolerance in TOLERANCES.items():
+        actual = results(problem_of(case), method, device, dtype)
+        assert actual[0].dtype == (torch.float64 if method == "gradient" else dtype)
+        # Scores near 1,000 and sums of 1,000 terms keep fewer digits.
+        assert_close(actual, expected, tolerance * (10 if case.extreme or case.most > 5 else 1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_gradient_agrees_with_enumeration(device, kind):
+    case = Case(kind, 3, SHORT, valued=True, fixed=True)
+    actual = results(problem_of(case), "gradient", device, torch.float64)
+    assert_close(actual, expected_gradient(case, enumeration), TOLERANCES[torch.float64])
+
+
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_the_gradient_is_taken_at_the_weights_given(device, kind):
+    problem = problem_of(Case(kind, 3, SHORT))
+    engine, state = started(problem, "gradient", device)
+    out, other = blank(state), Weights(*(each / 2 for each in state.weights))
+    first = engine.gradient(state.weights, out.weights)
+    fresh = make_engine(problem.task, State(other), None)
+    expected = blank(state)
+    assert_same_bits(
+        (engine.gradient(other, out.weights), out),
+        (fresh.gradient(other, expected.weights), expected),
+    )
+    assert engine.gradient(state.weights, out.weights) == first
+
+
+@pytest.mark.parametrize("method", STEPPING)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_a_stored_state_resumes_exactly(device, kind, method):
+    problem = problem_of(Case(kind, 3, SHORT, valued=True, fixed=True))
+    unbroken, like = started(problem, method, device)
+    take_steps(unbroken, problem)
+    expected = take_steps(unbroken, problem), stored(unbroken, like)
+
+    engine, _ = started(problem, method, device)
+    take_steps(engine, problem)
+    halfway = stored(engine, like)
+    assert_same_bits((take_steps(engine, problem), stored(engine, like)), expected)
+    engine.load(halfway)
+    assert_same_bits((take_steps(engine, problem), stored(engine, like)), expected)
+    fresh = make_engine(problem.task, halfway, problem.methods[method])
+    assert_same_bits((take_steps(fresh, problem), stored(fresh, like)), expected)
+
+
+@pytest.mark.parametrize("method", STEPPING)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_steps_may_be_cut_into_several_calls(device, kind, method):
+    problem = problem_of(Case(kind, 3, most=30, rate=0.02))
+    engine, like = started(problem, method, device)
+    calls = zip(problem.order.split(3), problem.schedule.split(1), strict=True)
+    likelihoods = torch.cat([engine.steps(order, 3, schedule) for order, schedule in calls])
+    assert_same_bits((likelihoods, stored(engine, like)), results(problem, method, device))
+
+
+@pytest.mark.parametrize("method", STEPPING)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_an_engine_works_on_a_copy_and_stores_the_parts_asked_for(device, kind, method):
+    problem = problem_of(Case(kind, 3, SHORT))
+    engine, state = started(problem, method, device)
+    take_steps(engine, problem)
+    original = problem.state(method, device, torch.float32)
+    assert all(map(torch.equal, tensors(state), tensors(original)))
+    weights = stored(engine, State(state.weights)).weights
+    assert all(map(torch.equal, weights, stored(engine, state).weights))
+    assert not torch.equal(weights.weight, state.weights.weight)
+
+
+@pytest.mark.parametrize("method", STEPPING)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_a_step_leaves_absent_rows_and_fixed_transitions_untouched(device, kind, method):
+    problem = problem_of(Case(kind, 3, attributes=40, ignored=True, fixed=True))
+    engine, before = started(problem, method, device)
+    engine.steps(torch.tensor([3, 0]), 2, torch.tensor([[0.1, 0.0]], dtype=torch.float64))
+    present = problem.per_weight(attributes_of(problem, [3, 0])), problem.task.transition_mask
+    after = stored(engine, before)
+    for old, new, may_move in zip(tensors(before), tensors(after), present * 3, strict=False):
+        moved = (old != new).cpu()
+        assert moved.any() and not moved[~may_move].any()
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_a_corpus_with_nothing_to_learn_from_moves_no_weight(device, kind, method):
+    problem = problem_of(Case(kind, 3, SHORT))
+    nothing = SparseBatch.from_lists([[]] * len(SHORT)), torch.zeros(0, dtype=torch.int64)
+    ignored = problem.task.corpus, torch.full_like(problem.task.labels, -100)
+    for corpus, labels in (nothing, ignored):
+        task = replace(problem.task, corpus=corpus, labels=labels)
+        state = problem.state(method, device)
+        engine, out = make_engine(task, state, problem.methods[method]), blank(state)
+        if method == "gradient":
+            assert engine.gradient(state.weights, out.weights) == 0
+            assert not any(each.any() for each in out.weights)
+        else:
+            schedule = torch.tensor([[0.1, 0.0]] * 2, dtype=torch.float64)
+            assert engine.steps(problem.order, 3, schedule).tolist() == [0] * len(SHORT)
+            assert all(map(torch.equal, stored(engine, state).weights, state.weights))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_callers_autograd_mode_does_not_matter(device, method):
+    problem = problem_of(Case("mixed", 3, SHORT))
+    with torch.inference_mode():
+        actual = results(problem, method, device)
+    assert_same_bits(actual, results(problem, method, device))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+def test_results_repeat_bit_for_bit_on_any_number_of_threads(backend, device, kind, method):
+    # Enough work for the CPU engine to share out. The emulator shuffles its blocks and lanes.
+    copies, counts = (1, (1, 1)) if backend in ("torch", "emulated") else (60, (1, 1, 2, 5))
+    lengths, size = (7, 0, 19, 12) * copies, 3 * copies
+    problem = problem_of(Case(kind, 9, lengths, 300, 12, valued=True, batch_size=size, rate=1e-3))
+    before, runs = torch.get_num_threads(), []
+    try:
+        for count in counts:
+            torch.set_num_threads(count)
+            runs.append(results(problem, method, device))
+    finally:
+        torch.set_num_threads(before)
+    for run in runs[1:]:
+        assert_same_bits(run, runs[0])
