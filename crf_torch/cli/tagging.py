@@ -1,6 +1,7 @@
 """The tag and eval commands."""
 
 import json
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,48 +14,67 @@ from crf_torch.cli.options import (
 )
 from crf_torch.cli.program import start_torch, write_result
 
+if TYPE_CHECKING:
+    from crf_torch.data.corpus import Corpus
+    from crf_torch.tagger.pipeline import Pipeline
 
-@click.command(short_help="Label the tokens of a column file.")
+_format_option = click.option(
+    "--format", metavar="NAME", help="Of FILE. It must be the model's, which is the default."
+)
+
+
+@click.command(short_help="Label the tokens of a file.")
 @click.argument("model", type=INPUT)
 @click.argument("file", type=INPUT)
+@_format_option
 @encoding_option
 @device_option
 @threads_option
-def tag(model: str, file: str, encoding: str, device: str, threads: int | None) -> None:
-    """Print FILE's columns and the label that MODEL predicts, between tabs.
+def tag(**arguments: Any) -> None:
+    """Print FILE's cells and the label that MODEL predicts, between tabs.
 
-    FILE has the columns of the training file, with or without the label.
+    A column file has the columns of the training file, with or without the label. In an attribute
+    file each line starts with a label, or with _ where that is unknown.
     """
-    start_torch(threads)
-    from crf_torch.data.columns import format_columns, read_columns
-    from crf_torch.tagger.checks import usable_device
-    from crf_torch.tagger.model_file import load_model
+    pipeline, corpus = _load(**arguments)
+    from crf_torch.data.formats import FORMATS
 
-    pipeline = load_model(model, usable_device(device))
-    corpus = read_columns(file, encoding)
-    for text in format_columns(corpus.with_column(pipeline.tag(corpus))):
+    for text in FORMATS[pipeline.options.format].write(corpus.with_column(pipeline.tag(corpus))):
         write_result(text)
 
 
 @click.command("eval", short_help="Score a tagger on a labelled file.")
 @click.argument("model", type=INPUT)
 @click.argument("file", type=INPUT)
+@_format_option
 @encoding_option
 @device_option
 @threads_option
 @json_option
-def evaluate(
-    model: str, file: str, encoding: str, device: str, threads: int | None, as_json: bool
-) -> None:
-    """Tag FILE with MODEL, and score the result against FILE's last column.
+def evaluate(as_json: bool, **arguments: Any) -> None:
+    """Tag FILE with MODEL, and score the result against FILE's labels.
 
     Labels such as B-NP and I-NP are scored by whole chunks, as in the CoNLL tasks; other labels
     are scored by token.
     """
+    pipeline, corpus = _load(**arguments)
+    scores = pipeline.evaluate(corpus)
+    write_result((json.dumps(scores.to_dict()) if as_json else str(scores)) + "\n")
+
+
+def _load(
+    model: str, file: str, format: str | None, encoding: str, device: str, threads: int | None
+) -> tuple["Pipeline", "Corpus"]:
     start_torch(threads)
-    from crf_torch.data.columns import read_columns
+    from crf_torch.data.formats import read_corpus
     from crf_torch.tagger.checks import usable_device
     from crf_torch.tagger.model_file import load_model
 
-    scores = load_model(model, usable_device(device)).evaluate(read_columns(file, encoding))
-    write_result((json.dumps(scores.to_dict()) if as_json else str(scores)) + "\n")
+    pipeline = load_model(model, usable_device(device))
+    known = pipeline.options.format
+    if format not in (None, known):
+        raise ValueError(
+            f"{model} was trained on the {known} format, so it can't read {format!r}; "
+            f"give it a file in the {known} format, or train another model"
+        )
+    return pipeline, read_corpus(file, known, encoding)

@@ -1,20 +1,19 @@
 """Sequences of tokens, stored by column with each distinct cell held once."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, count, pairwise
-from typing import NamedTuple, TypeVar
+from itertools import count, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from crf_torch.data.strings import Strings
 
 Item = TypeVar("Item")
-
-
-def offsets_of(groups: Sequence[Sized]) -> NDArray[np.int64]:
-    """Where each group starts when they are laid end to end, and where the last one stops."""
-    return np.fromiter(accumulate(map(len, groups), initial=0), np.int64, len(groups) + 1)
 
 
 class Column(NamedTuple):
@@ -39,11 +38,8 @@ class Column(NamedTuple):
 
     def compact(self) -> "Column":
         """The same cells, without the values that no token has."""
-        used = np.zeros(len(self.values), dtype=np.bool_)
-        used[self.numbers] = True
-        renumbered = np.cumsum(used, dtype=np.int32) - np.int32(1)
-        values = [self.values[i] for i in np.flatnonzero(used).tolist()]
-        return Column(values, renumbered[self.numbers])
+        used, numbers = _close_gaps(self.numbers, len(self.values))
+        return Column([self.values[i] for i in np.flatnonzero(used).tolist()], numbers)
 
     def sorted(self) -> "Column":
         """The same cells, with the values in order."""
@@ -53,14 +49,59 @@ class Column(NamedTuple):
         return Column(values, renumbered[self.numbers])
 
 
+class Bags(NamedTuple):
+    """Token t's attributes are the `names` that `numbers[offsets[t] : offsets[t + 1]]` pick."""
+
+    names: Strings  # distinct, and left packed because there can be millions
+    numbers: NDArray[np.int32]  # [entries]
+    offsets: NDArray[np.int64]  # [tokens + 1]
+
+    def compact(self) -> "Bags":
+        """The same attributes, without the names that no token has."""
+        used, numbers = _close_gaps(self.numbers, len(self.names))
+        return Bags(self.names.keep(torch.from_numpy(used)), numbers, self.offsets)
+
+    def select(self, tokens: NDArray[np.int64]) -> "Bags":
+        entries, offsets = _gather_ranges(self.offsets, tokens)
+        return Bags(self.names, self.numbers[entries], offsets).compact()
+
+    def lists(self) -> list[list[str]]:
+        entries = Column(self.names.tolist(), self.numbers).cells()
+        return [entries[begin:end] for begin, end in pairwise(self.offsets.tolist())]
+
+
+def _gather_ranges(
+    offsets: NDArray[np.int64], chosen: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The indices in the chosen ranges, end to end, and the offsets of the ranges among them."""
+    lengths = offsets[chosen + 1] - offsets[chosen]
+    packed = np.append(0, np.cumsum(lengths))
+    indices = np.repeat(offsets[chosen] - packed[:-1], lengths)
+    indices += np.arange(len(indices))
+    return indices, packed
+
+
+def _close_gaps(
+    numbers: NDArray[np.int32], size: int
+) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
+    """Which numbers below `size` occur, and each entry's rank among those."""
+    used = np.zeros(size, dtype=np.bool_)
+    used[numbers] = True
+    return used, (np.cumsum(used, dtype=np.int32) - np.int32(1))[numbers]
+
+
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Where there are labels, they are the last column. With no tokens there are no columns."""
+    """Where there are labels, they are the last column. With no tokens there are no columns.
+
+    In an attribute format the tokens are in `bags`, and the labels are the only column.
+    """
 
     name: str  # for messages
     columns: list[Column]
     sequence_offsets: NDArray[np.int64]  # [sequences + 1]
     lines: NDArray[np.int64] | None = None  # [tokens], for a corpus that came from a file
+    bags: Bags | None = None
 
     @property
     def tokens(self) -> int:
@@ -89,14 +130,29 @@ class Corpus:
         if self.tokens <= tokens:
             return [self]
         cuts = np.searchsorted(self.sequence_offsets, np.arange(0, self.tokens, tokens))
-        return [self._part(*run) for run in pairwise(np.unique([*cuts, self.sequences]))]
+        runs = pairwise(np.unique([*cuts, self.sequences]))
+        return [self.select(np.arange(first, stop)) for first, stop in runs]
 
-    def _part(self, first: int, stop: int) -> "Corpus":
-        offsets = self.sequence_offsets[first : stop + 1]
-        span = slice(offsets[0], offsets[-1])
+    def select(self, sequences: ArrayLike) -> "Corpus":
+        """These sequences, in this order."""
+        tokens, offsets = _gather_ranges(self.sequence_offsets, np.asarray(sequences, np.int64))
+        columns = [Column(values, numbers[tokens]).compact() for values, numbers in self.columns]
         return replace(
             self,
-            columns=[Column(values, numbers[span]).compact() for values, numbers in self.columns],
-            sequence_offsets=offsets - offsets[0],
-            lines=None if self.lines is None else self.lines[span],
+            columns=columns if len(tokens) else [],
+            sequence_offsets=offsets,
+            lines=None if self.lines is None else self.lines[tokens],
+            bags=None if self.bags is None else self.bags.select(tokens),
         )
+
+    def digest(self) -> str:
+        """A hash of the cells and the sequences' ends, whatever the name and the line numbers."""
+        arrays: list[Any] = [self.sequence_offsets]
+        for values, numbers in map(Column.sorted, self.columns):
+            packed = Strings.pack(values)
+            arrays += [packed.data, packed.offsets, numbers]
+        if self.bags is not None:
+            names, numbers, offsets = self.bags
+            arrays += [names.data, names.offsets, numbers, offsets]
+        hashes = [hashlib.sha256(np.ascontiguousarray(array).data).digest() for array in arrays]
+        return hashlib.sha256(b"".join(hashes)).hexdigest()

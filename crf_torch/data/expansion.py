@@ -13,9 +13,9 @@ import torch
 
 from crf_torch import _native
 from crf_torch.data.batch import SparseBatch
-from crf_torch.data.corpus import Column, Corpus, offsets_of
+from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.dictionary import Dictionary
-from crf_torch.data.strings import Strings
+from crf_torch.data.strings import Strings, offsets_of
 from crf_torch.data.template import Field, Template
 
 _CPU = torch.device("cpu")
@@ -49,26 +49,28 @@ def spell_attributes(template: Template, corpus: Corpus) -> Iterator[list[str]]:
     """Each token's attributes, as strings."""
     cells = dict(zip(template.fields, map(Column.cells, _fields(template, corpus)), strict=True))
     rules = [
-        ([(macro.before, macro.row, cells[macro.field]) for macro in rule.macros], rule.after)
+        (rule, [(m.before, m.row, cells[m.field], m.field.marks_ends) for m in rule.macros])
         for rule in template.rules
     ]
     for begin, end in pairwise(corpus.sequence_offsets.tolist()):
         for token in range(begin, end):
             attributes = []
-            for macros, after in rules:
+            for rule, macros in rules:
+                if rule.on_edges and token == begin:
+                    continue
                 spelling, applies = "", not macros
-                for before, row, field in macros:
+                for before, row, field, marks_ends in macros:
                     at = token + row
-                    if at < begin:
-                        value = f"_B-{begin - at}"
-                    elif at >= end:
-                        value = f"_B+{at - end + 1}"
-                    else:
+                    if begin <= at < end:
                         value = field[at]
+                    elif marks_ends:
+                        value = f"_B-{begin - at}" if at < begin else f"_B+{at - end + 1}"
+                    else:
+                        value = ""
                     spelling += before + value
                     applies = applies or value != ""
                 if applies:
-                    attributes.append(spelling + after)
+                    attributes.append(spelling + rule.after)
             yield attributes
 
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-USAGE = 'lower, shape, strip, prefix(N), suffix(N), match("REGEX") and test("REGEX")'
+USAGE = 'lower, shape, strip, prefix(N), suffix(N), match("REGEX"), test("REGEX") and is("REGEX")'
 
 
 class Filter(NamedTuple):
@@ -30,8 +30,9 @@ class Filter(NamedTuple):
                 return itemgetter(slice(-length, None))
             case ("match", str(pattern)):
                 return _matcher(_compile(pattern))
-            case ("test", str(pattern)):
-                search = _compile(pattern).search
+            case ("test" | "is", str(pattern)):
+                compiled = _compile(pattern)
+                search = compiled.search if self.name == "test" else compiled.fullmatch
                 return lambda cell: "1" if search(cell) else ""
         written = self.name if self.argument is None else f"{self.name}({self.argument!r})"
         raise ValueError(f"{written} is not a filter; there are {USAGE}, with N from 1")

@@ -1,7 +1,8 @@
-"""Corpora from Python lists, in which a token is a string or a tuple of strings."""
+"""Corpora from Python lists, in which a token is a string, a row of cells or its attributes."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from operator import itemgetter
@@ -10,7 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from crf_torch.data.columns import MAX_COLUMNS, count_columns
-from crf_torch.data.corpus import Column, Corpus, offsets_of
+from crf_torch.data.corpus import Bags, Column, Corpus
+from crf_torch.data.strings import Strings, offsets_of
 
 Sequences = Iterable[Iterable[str | Iterable[str]]]
 Labels = Iterable[Iterable[str]]
@@ -18,13 +20,15 @@ Labels = Iterable[Iterable[str]]
 _ROWS = (tuple, list)
 
 
-def from_lists(data: Sequences, labels: Labels | None = None, name: str = "data") -> Corpus:
+def from_lists(
+    data: Sequences, labels: Labels | None = None, name: str = "data", format: str = "columns"
+) -> Corpus:
     """`labels`, if given, become the last column."""
-    corpus = _read(data, name)
+    corpus = _read_columns(data, name) if format == "columns" else _read_bags(data, name)
     if labels is None:
         return corpus
     labels_name = "labels" if name == "data" else f"{name}_labels"
-    answers = _read(labels, labels_name, are_labels=True)
+    answers = _read_columns(labels, labels_name, are_labels=True)
     if answers.sequences != corpus.sequences:
         raise ValueError(
             f"{name} has {corpus.sequences} sequences, but {labels_name} has {answers.sequences}"
@@ -41,20 +45,42 @@ def from_lists(data: Sequences, labels: Labels | None = None, name: str = "data"
     return replace(corpus, columns=corpus.columns + answers.columns)
 
 
-def _read(data: Any, name: str, are_labels: bool = False) -> Corpus:
+def _flatten(data: Any, name: str) -> tuple[Corpus, list[Any]]:
+    """A corpus that has only its sequences' lengths, and the tokens to fill it with."""
     if not _is_ordered(data):
         raise TypeError(f"{name} must be a list of sequences, got {reprlib.repr(data)}")
     sequences = [s if type(s) is list else _as_list(s, name, i) for i, s in enumerate(data)]
-    corpus = Corpus(name, [], offsets_of(sequences))
     tokens = list(chain.from_iterable(sequences))
+    if np.ndarray in set(map(type, tokens)):
+        tokens = [token.tolist() if type(token) is np.ndarray else token for token in tokens]
+    return Corpus(name, [], offsets_of(sequences)), tokens
+
+
+def _read_bags(data: Any, name: str) -> Corpus:
+    corpus, tokens = _flatten(data, name)
+    if all(issubclass(kind, _ROWS) for kind in set(map(type, tokens))):
+        with suppress(TypeError):  # an attribute that can't be hashed
+            names, numbers = Column.from_cells(list(chain.from_iterable(tokens)))
+            if _are_attributes(names):
+                return replace(corpus, bags=Bags(Strings.pack(names), numbers, offsets_of(tokens)))
+    i = next(i for i, token in enumerate(tokens) if not _are_attributes(token))
+    raise TypeError(
+        f"{corpus.locate(i)}: expected a list of attributes, each a string that isn't empty, "
+        f"got {reprlib.repr(tokens[i])}"
+    )
+
+
+def _are_attributes(token: Any) -> bool:
+    return isinstance(token, _ROWS) and all(isinstance(name, str) and name for name in token)
+
+
+def _read_columns(data: Any, name: str, are_labels: bool = False) -> Corpus:
+    corpus, tokens = _flatten(data, name)
     if not tokens:
         return corpus
 
     # Each check runs over sets of types, lengths or distinct cells, never token by token.
     kinds = set(map(type, tokens))
-    if np.ndarray in kinds:
-        tokens = [token.tolist() if type(token) is np.ndarray else token for token in tokens]
-        kinds = set(map(type, tokens))
     if all(issubclass(kind, str) for kind in kinds):
         return replace(corpus, columns=[Column.from_cells(tokens)])
     widths = set(map(len, tokens)) if all(issubclass(k, _ROWS) for k in kinds) else set()

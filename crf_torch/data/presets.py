@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from crf_torch.data.corpus import Column
 from crf_torch.data.files import FilePath, clean_text, display_name, read_text
@@ -19,20 +20,73 @@ _TAG_WINDOWS: list[Window] = [
 _MOST_TAGS = 256
 
 
+_TRIPLES: list[Window] = [(-2, -1, 0), (-1, 0, 1), (0, 1, 2)]
+
+_GREEK = (
+    "(?:alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|omicron|pi|rho"
+    "|sigma|tau|upsilon|phi|chi|psi|omega)"
+)
+_SPELLING_TESTS = {
+    "initial capital": "[A-Z].*",
+    "capital, then lower case": "[A-Z][a-z]+",
+    "all capitals": "[A-Z]+",
+    "letters only": "[A-Za-z]+",
+    "has a digit": ".*[0-9].*",
+    "one digit": "[0-9]",
+    "two digits": "[0-9]{2}",
+    "natural number": "[0-9]+",
+    "real number": "[-+]?[0-9]*[.,][0-9]+",
+    "alphanumeric": "(?=.*[0-9])(?=.*[A-Za-z]).+",
+    "Roman numeral": "[IVXLCDM]+|[ivxlcdm]+",
+    "has a dash": ".*-.*",
+    "starts with a dash": "-.*",
+    "ends with a dash": ".*-",
+    "punctuation": r"[^\w\s]+",
+    "a Greek letter's name": f"(?i){_GREEK}",
+    "has a Greek letter's name": f"(?i).*{_GREEK}.*",
+    "mutation": "[0-9]+-*[^0-9]+",
+}
+
+
+class Lines(NamedTuple):
+    """A preset's lines, without their names."""
+
+    states: Sequence[str]
+    edges: Sequence[str] = ()
+    transitions: bool = True
+
+    def text(self) -> str:
+        lines = [f"U{number:02}:{rule}" for number, rule in enumerate(self.states)]
+        lines += [f"B{number:02}:{rule}" for number, rule in enumerate(self.edges)]
+        return "\n".join(lines + ["B"] * self.transitions)
+
+
 def _read(field: str, windows: Iterable[Window]) -> list[str]:
     return ["/".join(f"%x[{row},{field}]" for row in window) for window in windows]
 
 
-def _conll2000(columns: int, words: Collection[int]) -> list[str]:
-    return _read("0", _WORD_WINDOWS) + _read("1", _TAG_WINDOWS)
+def _conll2000(columns: int, words: Collection[int]) -> Lines:
+    return Lines(_read("0", _WORD_WINDOWS) + _read("1", _TAG_WINDOWS))
 
 
-def _default(columns: int, words: Collection[int]) -> list[str]:
+def _conll2000_edges(columns: int, words: Collection[int]) -> Lines:
+    rules = _conll2000(columns, words).states
+    return Lines(rules, rules, transitions=False)
+
+
+def _jnlpba(columns: int, words: Collection[int]) -> Lines:
+    rules = _read("0", _WORD_WINDOWS + _TRIPLES)
+    for pattern in _SPELLING_TESTS.values():
+        rules += _read(f'0|is("{pattern}")', _WORD_WINDOWS)
+    return Lines(rules, rules, transitions=False)
+
+
+def _default(columns: int, words: Collection[int]) -> Lines:
     # Near an end of the sequence, these give the distance to it; elsewhere they give nothing.
     rules = _read('0|match("")', [(-20,), (20,)])
     for column in range(columns):
         rules += _word_rules(column) if column in words else _tag_rules(column)
-    return rules
+    return Lines(rules)
 
 
 def _word_rules(column: int) -> list[str]:
@@ -56,8 +110,12 @@ def _tag_rules(column: int) -> list[str]:
     return _read(str(column), _TAG_WINDOWS) + pairs
 
 
-# Each gives its U lines, without their names.
-PRESETS = {"default": _default, "conll2000": _conll2000}
+PRESETS = {
+    "default": _default,
+    "conll2000": _conll2000,
+    "conll2000-edges": _conll2000_edges,
+    "jnlpba": _jnlpba,
+}
 
 
 def word_columns(columns: Sequence[Column]) -> list[int]:
@@ -81,11 +139,10 @@ def resolve_template(template: FilePath, columns: int, words: Collection[int] = 
         if path != "-" and not os.path.exists(path):
             raise ValueError(
                 f"{os.fspath(path)}: no such template file or preset; "
-                f"the presets are {' and '.join(PRESETS)}"
+                f"the presets are {', '.join(PRESETS)}"
             )
         return parse_template(read_text(path, mend="save it as UTF-8"), display_name(path))
     text = os.fspath(template)
     if text not in PRESETS:
         return parse_template(clean_text(text))
-    lines = [f"U{number:02}:{rule}" for number, rule in enumerate(PRESETS[text](columns, words))]
-    return parse_template("\n".join([*lines, "B"]), f"preset {text}")
+    return parse_template(PRESETS[text](columns, words).text(), f"preset {text}")

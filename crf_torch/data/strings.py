@@ -1,19 +1,23 @@
 """Many strings in two tensors: the form in which they reach native code and model files."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
 import torch
-
-from crf_torch.data.corpus import offsets_of
+from numpy.typing import NDArray
 
 # Python strings may hold lone surrogates; they must survive the round trip.
 _CODEC = ("utf-8", "surrogatepass")
 
 Kind = TypeVar("Kind", bound="Strings")
+
+
+def offsets_of(groups: Sequence[Sized]) -> NDArray[np.int64]:
+    """Where each group starts when they are laid end to end, and where the last one stops."""
+    return np.fromiter(accumulate(map(len, groups), initial=0), np.int64, len(groups) + 1)
 
 
 def byte_tensor(text: str) -> torch.Tensor:
@@ -35,6 +39,13 @@ class Strings:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def keep(self: Kind, kept: torch.Tensor) -> Kind:
+        """The strings for which `kept` (bool [strings]) is true."""
+        sizes, chosen = np.diff(self.offsets.numpy()), kept.numpy()
+        data = self.data.numpy()[np.repeat(chosen, sizes)]
+        offsets = np.append(0, np.cumsum(sizes[chosen]))
+        return type(self)(torch.from_numpy(data), torch.from_numpy(offsets))
 
     def tolist(self) -> list[str]:
         data = self.data.numpy().tobytes()

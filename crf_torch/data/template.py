@@ -24,6 +24,11 @@ class Field(NamedTuple):
     column: int
     filters: tuple[Filter, ...]
 
+    @property
+    def marks_ends(self) -> bool:
+        """Whether it reads _B-1 and the like past the ends. Nothing there `is` anything."""
+        return not self.filters or self.filters[-1].name != "is"
+
 
 class Macro(NamedTuple):
     before: str  # the literal text that leads up to it
@@ -35,14 +40,15 @@ class Rule(NamedTuple):
     line: int
     macros: tuple[Macro, ...]
     after: str
+    on_edges: bool  # a B line
 
 
 @dataclass(frozen=True)
 class Template:
     name: str  # for messages
     text: str  # its U and B lines alone
-    rules: tuple[Rule, ...]  # the U lines
-    has_transitions: bool
+    rules: tuple[Rule, ...]  # all but the B lines without macros
+    has_transitions: bool  # whether there is such a line
 
     @cached_property
     def fields(self) -> tuple[Field, ...]:
@@ -55,11 +61,12 @@ class Template:
 
     @cached_property
     def pieces(self) -> tuple[NDArray[np.int32], list[str]]:
-        """(field, row) for each macro and (-1, 0) at each rule's end; and the text before each."""
+        """A row for each macro and each rule's end, and the text before each, for native code."""
         numbers = {field: number for number, field in enumerate(self.fields)}
         pieces, literals = [], []
         for rule in self.rules:
-            pieces += [(numbers[macro.field], macro.row) for macro in rule.macros] + [(-1, 0)]
+            pieces += [(numbers[m.field], m.row, m.field.marks_ends) for m in rule.macros]
+            pieces.append((-1, 0, rule.on_edges))
             literals += [macro.before for macro in rule.macros] + [rule.after]
         return np.array(pieces, dtype=np.int32), literals
 
@@ -76,6 +83,11 @@ class Template:
                     )
 
 
+def has_transitions(template: Template | None) -> bool:
+    """A model without a template has them too."""
+    return template is None or template.has_transitions
+
+
 def parse_template(text: str, name: str = "template") -> Template:
     rules, kept = [], []
     for number, line in enumerate(text.split("\n"), start=1):
@@ -87,12 +99,12 @@ def parse_template(text: str, name: str = "template") -> Template:
         except ValueError as error:
             raise ValueError(f"{name}, line {number}: {error}") from None
         kept.append(line)
-        if line.startswith("U"):
+        if rule.macros or not rule.on_edges:
             rules.append(rule)
         if len(rules) > MAX_RULES:
-            raise ValueError(f"{name}, line {number}: a template has at most {MAX_RULES:,} U lines")
+            raise ValueError(f"{name}, line {number}: a template has at most {MAX_RULES:,} lines")
     if not rules:
-        raise ValueError(f"{name} has no U line, so it reads nothing; add one such as U0:%x[0,0]")
+        raise ValueError(f"{name} reads nothing from the tokens; add a line such as U0:%x[0,0]")
     return Template(name, "\n".join(kept) + "\n", tuple(rules), len(kept) > len(rules))
 
 
@@ -109,12 +121,7 @@ def _parse_rule(line: str, number: int) -> Rule:
             )
         macros.append(_parse_macro(line[position:start], found))
         position = found.end()
-    if macros and line[0] == "B":
-        raise ValueError(
-            "B lines with macros (label-pair weights that depend on the tokens) are not "
-            "supported; make it a U line, and keep a plain B line for label pairs"
-        )
-    return Rule(number, tuple(macros), line[position:])
+    return Rule(number, tuple(macros), line[position:], line[0] == "B")
 
 
 def _parse_macro(before: str, found: re.Match[str]) -> Macro:

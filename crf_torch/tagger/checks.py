@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from crf_torch.chain.inputs import MAX_LABELS
-from crf_torch.data.corpus import Corpus
+from crf_torch.data.corpus import Bags, Corpus
 from crf_torch.models.memory import format_bytes
 from crf_torch.tagger.scoring import stray_labels
 
+_NO_COMMAS = "(commas and semicolons don't separate)"
 _HEADER_CELLS = (
     {"word", "words", "token", "tokens", "form", "text"},
     {"label", "labels", "tag", "tags", "ner", "pos", "chunk", "class"},
@@ -34,10 +35,12 @@ def usable_device(name: torch.device | str) -> torch.device:
 def check_training_data(corpus: Corpus) -> None:
     if corpus.tokens == 0:
         raise ValueError(f"{corpus.name} has no tokens to train on")
-    if len(corpus.columns) < 2:
+    if corpus.bags is not None:
+        _check_bags(corpus, corpus.bags)
+    elif len(corpus.columns) < 2:
         mend = "pass labels, or make each token a tuple that ends with its label"
         if corpus.lines is not None:
-            mend = "put the label last, after a space or tab (commas and semicolons don't separate)"
+            mend = f"put the label last, after a space or tab {_NO_COMMAS}"
         raise ValueError(
             f"{corpus.locate(0)}: 1 column, but training needs a token and a label; {mend}"
         )
@@ -54,16 +57,27 @@ def check_training_data(corpus: Corpus) -> None:
         )
 
 
+def _check_bags(corpus: Corpus, bags: Bags) -> None:
+    if not corpus.columns:
+        raise ValueError(f"{corpus.name} has no labels; lists of attributes need labels= as well")
+    if len(bags.numbers) == 0:
+        mend = "give each token a list of strings"
+        if corpus.lines is not None:
+            mend = f"put them after the label, between spaces or tabs {_NO_COMMAS}"
+        raise ValueError(f"{corpus.name}: no token has attributes; {mend}")
+
+
 def _check_layout(corpus: Corpus) -> None:
     """Catches spreadsheet exports, which would otherwise read as tokens."""
     words, labels = corpus.columns[0], corpus.columns[-1]
     word, label = words.values[words.numbers[0]], labels.values[labels.numbers[0]]
-    named = word.lower() in _HEADER_CELLS[0] and label.lower() in _HEADER_CELLS[1]
+    named = label.lower() in _HEADER_CELLS[1]
+    named &= corpus.bags is not None or word.lower() in _HEADER_CELLS[0]
     if named and np.count_nonzero(labels.numbers == labels.numbers[0]) == 1:
-        raise ValueError(f"{corpus.locate(0)}: a header, which column files don't have; delete it")
+        raise ValueError(f"{corpus.locate(0)}: a header, which data files don't have; delete it")
     if all(len(cell) > 2 and cell[0] == cell[-1] == '"' for cell in labels.values):
         raise ValueError(
-            f"{corpus.locate(0)}: every label is in quotation marks, which are text in a column "
+            f"{corpus.locate(0)}: every label is in quotation marks, which are text in a data "
             "file; save it without quoting"
         )
     if corpus.sequences == 1 and corpus.tokens > 1000:
@@ -78,10 +92,13 @@ def _check_label_count(corpus: Corpus) -> None:
     *inputs, labels = corpus.columns
     count = len(labels.values)
     examples = ", ".join(repr(label[:20]) for label in labels.values[:3])
-    problem = f"{corpus.name}: the last column has {count:,} distinct labels ({examples}, ...)"
-    mend = "if those are words, move the label to the last column"
+    place = "last" if corpus.bags is None else "first"
+    problem = f"{corpus.name}: the {place} column has {count:,} distinct labels ({examples}, ...)"
+    mend = f"if those are words, move the label to the {place} column"
     # Words are many, outnumber the values of the other columns, and are often seen only once.
     vocabularies = [len(column.values) for column in inputs]
+    if corpus.bags is not None:
+        vocabularies = [len(corpus.bags.names)]
     seen_once = np.count_nonzero(np.bincount(labels.numbers) == 1)
     like_words = count > max(100, *vocabularies) and 3 * seen_once > count
     # A real label set can have a long tail too, but then some other column holds the words.

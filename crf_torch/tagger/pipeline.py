@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from crf_torch.data.attributes import find_bags
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.columns import ONE_TOKEN_A_LINE, count_columns
 from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.expansion import find_attributes
+from crf_torch.data.strings import Strings
 from crf_torch.data.template import Template
 from crf_torch.models import SparseCRF
+from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.scoring import Scorer, Scores
 
 # Tagging works on parts of a corpus that have about this many scores and attributes together.
@@ -23,17 +26,78 @@ _PART_SIZE = 2**25
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    template: Template
-    columns: int  # of the training data, without the label
+    template: Template | None  # None in an attribute format
+    columns: int  # of the training data, without the label; 0 in an attribute format
     dictionary: Dictionary
     labels: list[str]
     crf: SparseCRF
     settings: dict[str, Any] = field(default_factory=dict)  # as given for training
+    options: ModelOptions = field(default_factory=ModelOptions)
+    steps: int = 0  # taken by the optimizer so far, for rates that fall as 1/t
 
     def tag(self, corpus: Corpus) -> Column:
         if corpus.tokens == 0:
             return Column(self.labels, np.empty(0, dtype=np.int32))
-        fewest, most = self.template.columns, self.columns + 1
+        if self.template is None:
+            self._check_first_cells(corpus)
+        else:
+            self._check_columns(corpus, self.template.columns)
+        return self.decode(map(self.index, self.parts(corpus)))
+
+    def evaluate(self, corpus: Corpus) -> Scores:
+        scorer = self.scorer(corpus)
+        return scorer.score(self.tag(corpus))
+
+    def scorer(self, corpus: Corpus) -> Scorer:
+        if corpus.tokens == 0:
+            raise ValueError(f"{corpus.name} has no tokens to score")
+        if not corpus.columns:
+            raise ValueError(f"{corpus.name} has no labels to score against; pass them as well")
+        if len(corpus.columns) != self.columns + 1:
+            raise ValueError(
+                f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but scoring needs "
+                f"{self.columns + 1}: the {self.columns} of the training data, then the true label"
+                f"{_layout_advice(corpus, self.columns + 1)}"
+            )
+        return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels)
+
+    def parts(self, corpus: Corpus) -> list[Corpus]:
+        scores, pattern = len(self.labels), getattr(self.crf, "pattern", None)
+        if pattern is not None and pattern.has_edges:
+            scores += len(self.labels) ** 2
+        attributes = 0 if self.template is None else len(self.template.rules)
+        return corpus.parts(1 + _PART_SIZE // (scores + attributes))
+
+    def index(self, corpus: Corpus) -> SparseBatch:
+        """The corpus's attributes, on the model's device."""
+        if self.template is None:
+            batch = find_bags(corpus, self.dictionary)
+        else:
+            batch = find_attributes(self.template, corpus, self.dictionary)
+        device = self.crf.weight.device
+        return batch if batch.device == device else batch.to(device)
+
+    def decode(self, batches: Iterable[SparseBatch]) -> Column:
+        with torch.no_grad():
+            tags = [self.crf.viterbi(batch)[0] for batch in batches]
+        return Column(self.labels, torch.cat(tags).to("cpu", torch.int32).numpy())
+
+    def _check_first_cells(self, corpus: Corpus) -> None:
+        """A file without labels would silently lose each token's first attribute."""
+        if not corpus.columns:
+            return
+        cells, labels = corpus.columns[0], set(self.labels)
+        misplaced = self.dictionary.look_up(Strings.pack(cells.values)).numpy() >= 0
+        misplaced &= [value not in labels and value != "_" for value in cells.values]
+        if misplaced[cells.numbers].mean() >= 0.5:
+            warnings.warn(
+                f"{corpus.name}: the lines seem to start with an attribute, but the first cell is "
+                "taken as the label; where the label is unknown, start the line with _",
+                stacklevel=3,
+            )
+
+    def _check_columns(self, corpus: Corpus, fewest: int) -> None:
+        most = self.columns + 1
         if not fewest <= len(corpus.columns) <= most:
             raise ValueError(
                 f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but the model was "
@@ -45,38 +109,8 @@ class Pipeline:
                 f"{corpus.name}: the last column looks like labels, but is taken as a feature, "
                 f"because the model was trained on {count_columns(self.columns)} and a label; "
                 "check that no column is missing",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return self.decode(map(self.index, self.parts(corpus)))
-
-    def evaluate(self, corpus: Corpus) -> Scores:
-        scorer = self.scorer(corpus)
-        return scorer.score(self.tag(corpus))
-
-    def scorer(self, corpus: Corpus) -> Scorer:
-        if corpus.tokens == 0:
-            raise ValueError(f"{corpus.name} has no tokens to score")
-        if len(corpus.columns) != self.columns + 1:
-            raise ValueError(
-                f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but scoring needs "
-                f"{self.columns + 1}: the {self.columns} of the training data, then the true label"
-                f"{_layout_advice(corpus, self.columns + 1)}"
-            )
-        return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels)
-
-    def parts(self, corpus: Corpus) -> list[Corpus]:
-        return corpus.parts(1 + _PART_SIZE // (len(self.labels) + len(self.template.rules)))
-
-    def index(self, corpus: Corpus) -> SparseBatch:
-        """The corpus's attributes, on the model's device."""
-        batch = find_attributes(self.template, corpus, self.dictionary)
-        device = self.crf.weight.device
-        return batch if batch.device == device else batch.to(device)
-
-    def decode(self, batches: Iterable[SparseBatch]) -> Column:
-        with torch.no_grad():
-            tags = [self.crf.viterbi(batch)[0] for batch in batches]
-        return Column(self.labels, torch.cat(tags).to("cpu", torch.int32).numpy())
 
     def _ends_in_labels(self, corpus: Corpus) -> bool:
         if corpus.lines is None and len(corpus.columns) == 1:

@@ -52,9 +52,26 @@ struct StringTensors {
   Tensor bytes, offsets;
 };
 
-// A template bound to a corpus. `pieces` [P, 2] lists (field, row) for each macro, and (-1, 0)
-// for the end of each rule. `strings` holds the literal text before each piece, and then the
-// fields' values, which `field_offsets` [F + 1] divides. `fields` [F, N] gives each token's value.
+// A dictionary with the table that `hash_table` made for it.
+struct DictionaryTensors {
+  DictionaryTensors(const Tensor& bytes, const Tensor& offsets, const Tensor& table)
+      : strings(bytes, offsets),
+        table(checked(table, "table", ScalarType::Int,
+                      {static_cast<int64_t>(table_size(strings.view().size())), 2},
+                      strings.bytes)) {}
+
+  FixedDictionary view() const {
+    return {strings.view(), {pointer<const Slot>(table), static_cast<size_t>(table.size(0))}};
+  }
+
+  StringTensors strings;
+  Tensor table;
+};
+
+// A template bound to a corpus. `pieces` [P, 3] lists (field, row, marks_ends) for each macro, and
+// (-1, 0, on_edges) for the end of each rule. `strings` holds the literal text before each piece,
+// and then the fields' values, which `field_offsets` [F + 1] divides. `fields` [F, N] gives each
+// token's value.
 class Expansion {
  public:
   Expansion(const Tensor& pieces, const StringTensors& strings, const Tensor& field_offsets,
@@ -65,7 +82,7 @@ class Expansion {
         tokens_(fields_.size(1)) {
     require_offsets(elements<int64_t>(sequence_offsets_), "sequence_offsets", tokens_);
     const Tensor program = checked_input(pieces, "pieces", ScalarType::Int, 2);
-    require(program.size(1) == 2, "pieces must have 2 columns, got ", program.size(1));
+    require(program.size(1) == 3, "pieces must have 3 columns, got ", program.size(1));
     require(program.size(0) <= strings_.view().size(), "each piece needs a literal string");
     read_rules(elements<int32_t>(program), read_fields(field_offsets, program.size(0)));
   }
@@ -103,15 +120,16 @@ class Expansion {
 
   void read_rules(std::span<const int32_t> pieces, const std::vector<Field>& fields) {
     std::vector<Macro> macros;
-    for (size_t p = 0; p < pieces.size() / 2; ++p) {
-      const int32_t field = pieces[2 * p], row = pieces[2 * p + 1];
+    for (size_t p = 0; p < pieces.size() / 3; ++p) {
+      const int32_t field = pieces[3 * p], row = pieces[3 * p + 1];
+      const bool flag = pieces[3 * p + 2] != 0;
       require(-1 <= field && field < std::ssize(fields), "piece ", p, " reads field ", field,
               " of ", fields.size());
       require(row != std::numeric_limits<int32_t>::min(), "piece ", p, " reads too far back");
       if (field >= 0) {
-        macros.push_back({strings_.view()[p], fields[field], row});
+        macros.push_back({strings_.view()[p], fields[field], row, flag});
       } else {
-        rules_.push_back({std::exchange(macros, {}), strings_.view()[p]});
+        rules_.push_back({std::exchange(macros, {}), strings_.view()[p], flag});
       }
     }
     require(macros.empty(), "the last piece must end a rule");
@@ -162,11 +180,23 @@ std::tuple<Tensor, Tensor> find_attributes(Tensor pieces, Tensor bytes, Tensor o
                                            Tensor sequence_offsets, Tensor known_bytes,
                                            Tensor known_offsets, Tensor table) {
   const Expansion expansion(pieces, {bytes, offsets}, field_offsets, fields, sequence_offsets);
-  const StringTensors known(known_bytes, known_offsets);
-  const size_t size = table_size(known.view().size());
-  table = checked(table, "table", ScalarType::Int, {static_cast<int64_t>(size), 2}, known.bytes);
-  const FixedDictionary dictionary{known.view(), {pointer<const Slot>(table), size}};
+  const DictionaryTensors known(known_bytes, known_offsets, table);
+  const FixedDictionary dictionary = known.view();
   return expansion.run(dictionary);
+}
+
+// Each string's number in the dictionary, or -1.
+Tensor look_up(Tensor bytes, Tensor offsets, Tensor known_bytes, Tensor known_offsets,
+               Tensor table) {
+  const StringTensors strings(bytes, offsets);
+  const DictionaryTensors known(known_bytes, known_offsets, table);
+  const Strings keys = strings.view();
+  const FixedDictionary dictionary = known.view();
+  std::vector<int32_t> numbers;
+  Lookups lookups(dictionary, numbers);
+  for (int64_t i = 0; i < keys.size(); ++i) lookups.add(keys[i]);
+  lookups.finish();
+  return to_tensor(numbers, ScalarType::Int, strings.bytes);
 }
 
 }  // namespace
@@ -174,6 +204,9 @@ std::tuple<Tensor, Tensor> find_attributes(Tensor pieces, Tensor bytes, Tensor o
 CRF_LIBRARY(m) {
   m.def("split_cells(Tensor text) -> (Tensor, Tensor, Tensor, Tensor)");
   m.def("hash_table(Tensor bytes, Tensor offsets) -> Tensor");
+  m.def(
+      "look_up(Tensor bytes, Tensor offsets, Tensor known_bytes, Tensor known_offsets, "
+      "Tensor table) -> Tensor");
   m.def(
       "collect_attributes(Tensor pieces, Tensor bytes, Tensor offsets, Tensor field_offsets, "
       "Tensor fields, Tensor sequence_offsets) -> (Tensor, Tensor, Tensor, Tensor)");
@@ -186,6 +219,7 @@ CRF_LIBRARY(m) {
 CRF_LIBRARY_IMPL(CPU, m) {
   m.impl("split_cells", TORCH_BOX(&split));
   m.impl("hash_table", TORCH_BOX(&hash_table));
+  m.impl("look_up", TORCH_BOX(&look_up));
   m.impl("collect_attributes", TORCH_BOX(&collect_attributes));
   m.impl("find_attributes", TORCH_BOX(&find_attributes));
 }

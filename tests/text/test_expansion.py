@@ -14,7 +14,8 @@ from crf_torch.data.template import parse_template
 
 # Cells that collide with literals and markers, so different combinations spell one attribute.
 CELLS = ["a", "A", "b", "/", "a/", "/b", "", "_B-1", "_B+2", "é", "語🙂", "x\ny", "\0", "\udc80"]
-FILTERS = ["", "", "", "|lower", "|shape", "|suffix(1)", '|test("a")', '|lower|match("[ab]+")']
+FILTERS = ["", "", "", "|lower", "|shape", "|suffix(1)", '|lower|match("[ab]+")']
+FILTERS += ['|test("a")', '|is("a|é")']
 
 
 def spelled(batch, dictionary):
@@ -29,11 +30,11 @@ def random_template(generator):
         return f"%x[{row},{field}]{generator.choice(['', '/', 'é'])}"
 
     sizes = generator.choices([0, 1, 1, 2, 3, 20], k=generator.randint(1, 8))
-    names = generator.choices(["U", "U0:", "U1:"], k=len(sizes))
+    names = generator.choices(["U", "U0:", "U1:", "B", "B0:"], k=len(sizes))
     lines = [
         name + "".join(macro() for _ in range(n)) for name, n in zip(names, sizes, strict=True)
     ]
-    return parse_template("\n".join(lines))
+    return parse_template("\n".join([*lines, "B1:%x[0,0]"]))
 
 
 def random_corpus(generator):
@@ -71,11 +72,10 @@ def test_the_dictionary_is_the_one_that_crfpp_builds(either_backend, data_dir):
     if not folder.is_dir():
         pytest.skip("needs a model trained by CRF++")
     blocks = gzip.decompress((folder / "model.txt.gz").read_bytes()).decode().split("\n\n")
-    lines = [line for line in blocks[2].split("\n") if line.startswith("U")]
     keys = [line.split(" ", 1)[1] for line in blocks[3].split("\n")]
     corpus = read_columns(folder / "train.txt")
-    _, dictionary = collect_attributes(parse_template("\n".join(lines)), corpus)
-    assert sorted(dictionary.tolist()) == sorted(key for key in keys if key.startswith("U"))
+    _, dictionary = collect_attributes(parse_template(blocks[2]), corpus)
+    assert sorted(dictionary.tolist()) == sorted(key for key in keys if key != "B")
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def good_arguments(operators):
     """The rule U:%x[0,0] on the tokens b a, with a dictionary that has only U:a."""
     strings, known = Strings.pack(["U:", "", "a", "b"]), Strings.pack(["U:a"])
     return {
-        "pieces": ints([[0, 0], [-1, 0]]),
+        "pieces": ints([[0, 0, 1], [-1, 0, 0]]),
         "bytes": strings.data,
         "offsets": strings.offsets,
         "field_offsets": torch.tensor([0, 2]),
@@ -113,11 +113,11 @@ def test_the_operator_takes_strided_tensors(operators):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("pieces", ints([[1, 0], [-1, 0]]), "reads field 1 of 1"),
-        ("pieces", ints([[0, 0], [0, 0]]), "must end a rule"),
-        ("pieces", ints([[0, -(2**31)], [-1, 0]]), "too far back"),
-        ("pieces", ints([[0], [-1]]), "2 columns"),
-        ("pieces", ints([[-1, 0]] * 5), "needs a literal"),
+        ("pieces", ints([[1, 0, 1], [-1, 0, 0]]), "reads field 1 of 1"),
+        ("pieces", ints([[0, 0, 1]] * 2), "must end a rule"),
+        ("pieces", ints([[0, -(2**31), 1], [-1, 0, 0]]), "too far back"),
+        ("pieces", ints([[0], [-1]]), "3 columns"),
+        ("pieces", ints([[-1, 0, 0]] * 5), "needs a literal"),
         ("offsets", torch.tensor([0, 2, 2, 3, 9]), "offsets must rise"),
         ("offsets", torch.tensor([-1, 2, 2, 3, 4]), "offsets must rise"),
         ("offsets", torch.zeros(0, dtype=torch.int64), "offsets must have 1 to"),

@@ -52,9 +52,24 @@ def test_a_line_is_left_out_where_all_its_macros_are_empty():
     assert spell(text, list("ab12c")) == [[], ["U:/1"], ["U:1/1"], ["U:1/"], ["U:/_B+1"]]
 
 
+def test_the_is_filter_takes_whole_cells_and_nothing_past_the_ends():
+    text = 'U:%x[-1,0|is("[0-9]")]/%x[1,0|is("[0-9]")]'
+    assert spell(text, ["a", "1", "b", "12", "c"]) == [["U:/1"], [], ["U:1/"], [], []]
+
+
+def test_b_lines_apply_from_the_second_token_and_expand_at_the_current_one():
+    assert spell("B0:%x[-1,0]/%x[0,0]\nB\nB1:%x[-2,0]", list("abc"), ["d"]) == [
+        [],
+        ["B0:a/b", "B1:_B-1"],
+        ["B0:b/c", "B1:a"],
+        [],
+    ]
+
+
 def test_transitions_need_a_b_line():
     assert not parse_template("U:%x[0,0]").has_transitions
     assert parse_template("U:%x[0,0]\nB").has_transitions
+    assert not parse_template("B1:%x[0,0]").has_transitions
     assert parse_template("B01\nU:%x[0,0]").has_transitions
 
 
@@ -85,7 +100,7 @@ def test_a_template_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
         ("U:%x[0,0|suffix(0)]", "suffix(0) is not a filter"),
         ("U:%x[0,0|lower(2)]", "lower(2) is not a filter"),
         ('U:%x[0,0|test("(")]', '"(" is not a regular expression'),
-        ("B1:%x[0,0]", "B lines with macros"),
+        ("B1:%x[0]", "'%x[0]' is not a macro"),
     ],
 )
 def test_errors_name_the_line(line, message):
@@ -94,9 +109,9 @@ def test_errors_name_the_line(line, message):
 
 
 def test_too_few_and_too_many_lines():
-    with pytest.raises(ValueError, match="has no U line"):
+    with pytest.raises(ValueError, match="reads nothing from the tokens"):
         parse_template("# nothing\nB\n")
-    with pytest.raises(ValueError, match="at most 10,000 U lines"):
+    with pytest.raises(ValueError, match="at most 10,000 lines"):
         parse_template("U\n" * (MAX_RULES + 1))
 
 

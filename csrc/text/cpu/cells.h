@@ -13,14 +13,14 @@ struct Cells {
 
 inline Cells split_cells(std::string_view text) {
   Cells cells;
+  Lookups lookups(cells.distinct, cells.numbers);
   int64_t width = 0;
   size_t begin = 0;
   for (size_t end = 0; end <= text.size(); ++end) {
     const char byte = end < text.size() ? text[end] : '\n';
     if (byte != ' ' && byte != '\t' && byte != '\n') continue;
     if (end > begin) {
-      const std::string_view cell = text.substr(begin, end - begin);
-      cells.numbers.push_back(cells.distinct.number(cell, hash_of(cell)));
+      lookups.add(text.substr(begin, end - begin));
       ++width;
     }
     if (byte == '\n') {
@@ -29,6 +29,7 @@ inline Cells split_cells(std::string_view text) {
     }
     begin = end + 1;
   }
+  lookups.finish();
   return cells;
 }
 

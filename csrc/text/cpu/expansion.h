@@ -18,6 +18,7 @@ struct Macro {
   std::string_view before;  // the literal text that leads up to it
   Field field;
   int32_t row;
+  bool marks_ends;  // otherwise it reads nothing past the ends
 
   // A code names what the macro reads: one of the field's values or, past the ends of the
   // sequence, one of the |row| boundary markers that it can reach.
@@ -36,6 +37,7 @@ struct Macro {
       out += field.values[code];
       return !field.values[code].empty();
     }
+    if (!marks_ends) return false;
     out += row < 0 ? "_B-" : "_B+";
     out += std::to_string(code - std::ssize(field.values) + 1);
     return true;
@@ -45,6 +47,7 @@ struct Macro {
 struct Rule {
   std::vector<Macro> macros;
   std::string_view after;
+  bool on_edges;  // a B line, which skips each sequence's first token
 };
 
 // A run of tokens [first, stop) within the sequence [begin, end).
@@ -108,6 +111,7 @@ class Expander {
       for (int64_t t = 0; t < length; ++t) {
         numbers[t * rules_.size() + r] = table.empty() ? kNotYetSeen : table[combinations[t]];
       }
+      if (rules_[r].on_edges && run.first == run.begin) numbers[r] = kAbsent;
     }
   }
 

@@ -9,6 +9,7 @@
 #include <span>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace crf::text {
@@ -135,6 +136,33 @@ class GrowingDictionary {
   std::vector<char> bytes_;
   std::vector<int64_t> offsets_{0};
   std::vector<Slot> table_ = std::vector<Slot>(64);
+};
+
+// Appends each key's number to `numbers`. A large dictionary is waited for more than it is
+// searched, so keys are held back and their loads overlap. They must stay valid until `finish`.
+template <class Dictionary>
+class Lookups {
+ public:
+  Lookups(Dictionary& dictionary, std::vector<int32_t>& numbers)
+      : dictionary_(dictionary), numbers_(numbers) {}
+
+  void add(std::string_view key) {
+    const uint32_t hash = hash_of(key);
+    __builtin_prefetch(&home_slot(dictionary_.table(), hash));
+    waiting_.emplace_back(key, hash);
+    if (waiting_.size() == 64) finish();
+  }
+
+  void finish() {
+    for (const auto& [key, hash] : waiting_) prefetch_candidate(dictionary_, hash);
+    for (const auto& [key, hash] : waiting_) numbers_.push_back(dictionary_.number(key, hash));
+    waiting_.clear();
+  }
+
+ private:
+  Dictionary& dictionary_;
+  std::vector<int32_t>& numbers_;
+  std::vector<std::pair<std::string_view, uint32_t>> waiting_;
 };
 
 }  // namespace crf::text
