@@ -9,8 +9,8 @@ import torch
 
 from crf_torch._native.library import CSRC, BuildError, Library
 
-SUBJECTS = ("chain", "sparse", "text")
-CUDA_SUBJECTS = ("chain", "sparse")
+SUBJECTS = ("chain", "dual", "sparse", "text", "training")
+CUDA_SUBJECTS = ("chain", "dual", "sparse", "training")
 
 # Best first. "baseline" is what the compiler assumes anyway: SSE2 on x86-64, NEON on ARM64.
 _AVX512 = ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprefer-vector-width=512")
