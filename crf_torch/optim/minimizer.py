@@ -1,0 +1,230 @@
+"""L-BFGS on one flat vector, orthant-wise (OWL-QN) where there is an L1 penalty.
+
+Within an orthant, l1 * |w| is linear and the objective is smooth. So each iteration picks the
+orthant that steepest descent enters, and stops at exactly 0 any weight that would leave it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crf_torch.optim.curvature import Curvature
+
+Loss = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+WORKING_VECTORS = 13  # the most that are alive at once, beside the history
+
+_WINDOW = 10  # iterations over which progress is judged
+_TRIALS = 50  # evaluations in one line search
+_DECREASE, _FLATTENING = 1e-4, 0.1  # the Wolfe conditions' c1 and 1 - c2
+
+
+class Point(NamedTuple):
+    weights: Tensor
+    gradient: Tensor  # of the loss and the L2 penalty
+    objective: float
+
+
+class Trial(NamedTuple):
+    """A point, and the objective along the chord to it: slope * t + bend * t^2 / 2, to t = 1."""
+
+    point: Point
+    step: Tensor
+    change: Tensor
+    slope: float
+    bend: float
+
+
+class Minimizer:
+    """Minimises loss(w) + sum(l1 * |w| + l2 * w^2); `l1` and `l2` are numbers or vectors.
+
+    `loss(w)` gives a scalar tensor and a new tensor with its gradient. `diagonal` is a guess at
+    the inverse Hessian, up to a factor. `tolerance` is relative to max(|objective|, `floor`).
+
+    `agree` makes a small tensor equal on all workers. Every number that decides a branch goes
+    through it, so workers stay in step even if their processors round differently.
+    """
+
+    point: Point
+
+    def __init__(
+        self,
+        like: Tensor,
+        *,
+        l1: float | Tensor,
+        l2: float | Tensor,
+        history: int,
+        tolerance: float,
+        floor: float = 0.0,
+        diagonal: Tensor | None = None,
+        agree: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.l1, self.l2, self.tolerance = l1, l2, tolerance
+        self.converged = False
+        self._floor, self._diagonal, self._agree = floor, diagonal, agree
+        self._curvature = Curvature(like, history, self._settle)
+        self._scale = 0.0  # of the diagonal, from the newest pair
+        self._objectives: list[float] = []
+        self._rounding = 4 * torch.finfo(like.dtype).eps
+
+    def start(self, loss: Loss, weights: Tensor) -> None:
+        """Evaluates at `weights`. Progress so far counts only if the objective is as it was."""
+        value, gradient = self._evaluate(loss, weights)
+        objective, largest = self._sums(value, gradient.abs().max())
+        if not math.isfinite(objective + largest):
+            raise FloatingPointError(
+                f"L-BFGS cannot start where the objective is {objective} and the largest gradient "
+                f"is {largest}; look for NaN or huge inputs, and for gold paths that are impossible"
+            )
+        self.point = Point(weights, gradient, objective)
+        if not self._objectives or abs(objective - self._objectives[-1]) > self._noise():
+            self._objectives, self.converged = [objective], False
+
+    def iterate(self, loss: Loss, length: float = 1.0) -> None:
+        """Takes one step, trying `length` times the quasi-Newton step first."""
+        if self.converged:
+            return
+        steepest = self._pseudo_gradient()
+        trial = self._search(loss, steepest, length)
+        if trial is None and len(self._curvature):
+            self._curvature.clear()
+            trial = self._search(loss, steepest, length)
+        if trial is None:  # not even steepest descent gains anything at this precision
+            self.converged = True
+            return
+        self.point = trial.point
+        self._learn(trial)
+        self._objectives = [*self._objectives[-2 * _WINDOW :], trial.point.objective]
+        self.converged = self._has_levelled()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Everything but the point. The history is not copied."""
+        return self._curvature.state_dict() | {
+            "scale": torch.tensor(self._scale, dtype=torch.float64, device="cpu"),
+            "objectives": torch.tensor(self._objectives, dtype=torch.float64, device="cpu"),
+            "converged": torch.tensor(self.converged, device="cpu"),
+        }
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._curvature.load_state_dict(state)
+        self._scale, self._objectives = float(state["scale"]), state["objectives"].tolist()
+        self.converged = bool(state["converged"])
+
+    def _evaluate(self, loss: Loss, weights: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = loss(weights)
+        if _is_set(self.l2):
+            pull = weights * self.l2
+            gradient.add_(pull, alpha=2)
+            value = value + pull.mul_(weights).sum()
+        if _is_set(self.l1):
+            value = value + weights.abs().mul_(self.l1).sum()
+        return value, gradient
+
+    def _pseudo_gradient(self) -> Tensor:
+        """The shortest subgradient: at 0, what is left of the gradient once l1 has opposed it."""
+        weights, gradient, _ = self.point
+        if not _is_set(self.l1):
+            return gradient
+        signs = weights.sign()
+        opposed = gradient.clamp(-self.l1, self.l1).mul_(signs.abs().sub_(1))  # type: ignore[arg-type]
+        return signs.mul_(self.l1).add_(opposed).add_(gradient)
+
+    def _direction(self, steepest: Tensor) -> Tensor:
+        if len(self._curvature):
+            return self._curvature.apply(steepest, self._scale, self._diagonal).neg_()
+        direction = -steepest if self._diagonal is None else -steepest * self._diagonal
+        (largest,) = self._sums(direction.abs().max())
+        return direction.div_(largest or 1.0)
+
+    def _search(self, loss: Loss, steepest: Tensor, length: float) -> Trial | None:
+        """Shortens a step until it gains enough, or lengthens it until the slope has flattened."""
+        direction, orthant = self._direction(steepest), None
+        if _is_set(self.l1):
+            # A weight's own sign, or at 0 the way downhill; 0 where there is no penalty to obey.
+            orthant = self.point.weights.sign().mul_(2).sub_(steepest.sign()).sign_()
+        best, shortened = None, False
+        for _ in range(_TRIALS):
+            trial = self._try(loss, steepest, direction, orthant, length)
+            if self._gains(trial) and (not best or trial.point.objective < best.point.objective):
+                if shortened or trial.bend >= -_FLATTENING * trial.slope:
+                    return trial
+                best, length = trial, length * 4
+            elif best or trial.slope == 0:
+                break
+            else:
+                shortened, length = True, length * self._shortening(trial)
+            del trial
+        return best
+
+    def _try(
+        self, loss: Loss, steepest: Tensor, direction: Tensor, orthant: Tensor | None, length: float
+    ) -> Trial:
+        weights = torch.add(self.point.weights, direction, alpha=length)
+        if orthant is not None:
+            inside = (weights * orthant).clamp_(min=0).mul_(orthant).add_(0.0)  # + 0: never -0
+            weights = inside.where(self.l1 > 0, weights) if isinstance(self.l1, Tensor) else inside
+        value, gradient = self._evaluate(loss, weights)
+        step, change = weights - self.point.weights, gradient - self.point.gradient
+        objective, slope, bend = self._sums(value, _dot(steepest, step), _dot(change, step))
+        return Trial(Point(weights, gradient, objective), step, change, slope, bend)
+
+    def _gains(self, trial: Trial) -> bool:
+        rise = trial.point.objective - self.point.objective
+        if not math.isfinite(rise + trial.slope + trial.bend) or trial.slope >= 0:
+            return False
+        if abs(rise) <= self._noise():  # the gradients still measure what the values round away
+            rise = trial.slope + trial.bend / 2
+        return rise <= _DECREASE * trial.slope
+
+    def _shortening(self, trial: Trial) -> float:
+        """The minimum of the parabola through both values and the first slope, within limits."""
+        excess = trial.point.objective - self.point.objective - trial.slope
+        if not 0 < excess < math.inf:
+            return 0.1
+        return min(max(-trial.slope / (2 * excess), 0.1), 0.5)
+
+    def _learn(self, trial: Trial) -> None:
+        change = trial.change
+        if _is_set(self.l1):  # only the curvature among the weights that move matters
+            change *= trial.step.sign().abs_()
+        scaled = change if self._diagonal is None else change * self._diagonal
+        (square,) = self._sums(_dot(change, scaled))
+        if trial.bend > -self._rounding * trial.slope and 0 < square < math.inf:
+            self._scale = trial.bend / square
+            self._curvature.add(trial.step, change, trial.bend)
+
+    def _has_levelled(self) -> bool:
+        """Whether the last window's gain, and all gains to come, are within the tolerance.
+
+        Convergence is linear, so the gains of successive windows are taken for a geometric series.
+        """
+        if len(self._objectives) <= _WINDOW:
+            return False
+        first, middle, last = (self._objectives[at] for at in (0, -1 - _WINDOW, -1))
+        earlier, recent = first - middle, middle - last
+        allowed = self.tolerance * max(abs(last), self._floor)
+        if recent <= max(allowed / 100, self._noise()):
+            return True
+        return recent <= allowed and recent**2 <= allowed * (earlier - recent)
+
+    def _noise(self) -> float:
+        return self._rounding * abs(self.point.objective)
+
+    def _settle(self, sums: Tensor) -> Tensor:
+        return (self._agree(sums) if self._agree else sums).cpu().double()
+
+    def _sums(self, first: Tensor, *others: Tensor) -> list[float]:
+        return self._settle(torch.stack([first, *(each.to(first) for each in others)])).tolist()
+
+
+def _is_set(penalty: float | Tensor) -> bool:
+    return isinstance(penalty, Tensor) or penalty > 0
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum()  # sum adds pairwise, and dot doesn't

@@ -1,0 +1,117 @@
+"""L-BFGS over a whole corpus, or over the shards of one that several workers hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer, Point
+from crf_torch.training.engine import State, Task, Weights, make_engine
+
+HISTORY = 10
+TOLERANCE = 1e-4
+
+
+def memory_needed(weights: Weights) -> int:
+    """The bytes that FullBatch takes on the weights' device, beside the model and the engine."""
+    return (2 * HISTORY + WORKING_VECTORS + 1) * sum(each.nbytes for each in weights)
+
+
+class FullBatch:
+    """Minimises the summed negative log-likelihood + l1 * |w|_1 + l2 * |w|^2, from `weights`.
+
+    `reduce` sums a tensor in place over all workers. Every worker must then start from the same
+    weights, and make the same calls to the constructor and `iterate`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        weights: Weights,
+        *,
+        l1: float,
+        l2: float,
+        reduce: Callable[[Tensor], object] | None = None,
+    ) -> None:
+        weights = Weights(*(each.detach() for each in weights))
+        self._engine = make_engine(task, State(weights), None)
+        self._reduce = reduce
+        self._shape, self._size = weights.weight.shape, weights.weight.numel()
+        # The vector that is minimised is `weight`, then the transitions that are not fixed.
+        self._transitions = weights.transitions.clone()
+        self._free = task.transition_mask.flatten().nonzero()[:, 0].to(weights.weight.device)
+        initial = torch.cat([weights.weight.flatten(), self._transitions.take(self._free)])
+        self._minimizer = Minimizer(
+            initial,
+            l1=l1,
+            l2=l2,
+            history=HISTORY,
+            tolerance=TOLERANCE,
+            floor=1.0,
+            agree=self._mean if reduce else None,
+        )
+        self._minimizer.start(self._loss, initial)
+
+    @property
+    def converged(self) -> bool:
+        return self._minimizer.converged
+
+    @property
+    def objective(self) -> float:
+        return self._minimizer.point.objective
+
+    def iterate(self) -> float:
+        """Takes one step, unless it has converged, and gives the objective after it."""
+        self._minimizer.iterate(self._loss)
+        return self.objective
+
+    def store(self, weights: Weights) -> None:
+        for target, source in zip(
+            weights, self._unpack(self._minimizer.point.weights), strict=True
+        ):
+            target.detach().copy_(source)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Valid until the next iteration."""
+        weights, gradient, objective = self._minimizer.point
+        return self._minimizer.state_dict() | {
+            "weights": weights,
+            "gradient": gradient,
+            "objective": torch.tensor(objective, dtype=torch.float64, device="cpu"),
+        }
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        weights, gradient, _ = self._minimizer.point
+        if state["weights"].shape != weights.shape:
+            raise ValueError(
+                f"the saved state has {len(state['weights']):,} weights, "
+                f"but the model has {len(weights):,}"
+            )
+        self._minimizer.load_state_dict(state)
+        self._minimizer.point = Point(
+            weights.copy_(state["weights"]),
+            gradient.copy_(state["gradient"]),
+            float(state["objective"]),
+        )
+
+    def _unpack(self, vector: Tensor) -> Weights:
+        transitions = self._transitions.put_(self._free, vector[self._size :])
+        return Weights(vector[: self._size].view(self._shape), transitions)
+
+    def _loss(self, vector: Tensor) -> tuple[Tensor, Tensor]:
+        gradient, pairs = torch.empty_like(vector), torch.empty_like(self._transitions)
+        out = Weights(gradient[: self._size].view(self._shape), pairs)
+        loss = self._engine.gradient(self._unpack(vector), out).to(vector.device)
+        gradient[self._size :] = pairs.take(self._free)
+        if self._reduce:
+            self._reduce(gradient)
+            self._reduce(loss.view(1))
+        return loss.view(()), gradient
+
+    def _mean(self, numbers: Tensor) -> Tensor:
+        assert self._reduce
+        sums = torch.cat([numbers.double(), numbers.new_ones(1)])
+        self._reduce(sums)
+        return sums[:-1] / sums[-1]
