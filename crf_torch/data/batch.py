@@ -10,8 +10,6 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-__all__ = ["SparseBatch"]
-
 MAX_ATTRIBUTES = 2**31 - 1
 
 Token = Iterable[int] | Mapping[int, float]
@@ -40,7 +38,7 @@ class SparseBatch:
                     "SparseBatch.from_lists takes lists"
                 )
             if tensor.dtype != dtype or tensor.dim() != 1:
-                raise ValueError(f"{name} must be a vector of {dtype}, got {_describe(tensor)}")
+                raise ValueError(f"{name} must be a vector of {dtype}, got {describe(tensor)}")
             if tensor.device != self.device:
                 raise ValueError(f"{name} is on {tensor.device}, attributes on {self.device}")
         if self.num_tokens < 0 or self.num_sequences < 0:
@@ -50,7 +48,7 @@ class SparseBatch:
             if not values.is_floating_point() or values.shape != self.attributes.shape:
                 raise ValueError(
                     f"values must hold a float for each of the {len(self.attributes)} attributes, "
-                    f"got {_describe(values)}"
+                    f"got {describe(values)}"
                 )
             if values.device != self.device:
                 raise ValueError(f"values is on {values.device}, attributes on {self.device}")
@@ -106,8 +104,8 @@ class SparseBatch:
             raise TypeError(f"select takes a list, range or vector of indices, got {sequences!r}")
         if chosen.numel() == 0:
             chosen = chosen.long()
-        tokens, sequence_offsets = _gather_ranges(self.sequence_offsets, chosen)
-        entries, token_offsets = _gather_ranges(self.token_offsets, tokens)
+        tokens, sequence_offsets = gather_ranges(self.sequence_offsets, chosen)
+        entries, token_offsets = gather_ranges(self.token_offsets, tokens)
         values = None if self.values is None else self.values[entries]
         batch = SparseBatch(self.attributes[entries], token_offsets, sequence_offsets, values)
         return batch, tokens
@@ -137,7 +135,7 @@ _INDEX_DTYPES = {
 }
 
 
-def _describe(tensor: Tensor) -> str:
+def describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)}"
 
 
@@ -163,10 +161,15 @@ def _entries(token: Token, where: str, dtype: torch.dtype) -> list[tuple[int, fl
     return entries
 
 
-def _gather_ranges(offsets: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+def gather_ranges(offsets: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """The indices in the chosen ranges, end to end, and the offsets of the ranges among them."""
     begins = offsets[:-1][chosen]
     lengths = offsets[1:][chosen] - begins
-    packed = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    packed = offsets_of(lengths)
     shifts = (begins - packed[:-1]).repeat_interleave(lengths)
     return shifts + torch.arange(len(shifts), device=offsets.device), packed
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    """int64 [n + 1]: where ranges of these lengths begin when put end to end, then their total."""
+    return torch.cat([lengths.new_zeros(1, dtype=torch.int64), lengths.cumsum(0)])

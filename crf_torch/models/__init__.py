@@ -1,5 +1,3 @@
 """Models that turn features into scores for the chain."""
 
-from crf_torch.models.sparse_crf import SparseCRF
-
-__all__ = ["SparseCRF"]
+from crf_torch.models.sparse_crf import SparseCRF as SparseCRF

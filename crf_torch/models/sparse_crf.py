@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from operator import index
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from crf_torch.chain import inference
-from crf_torch.chain.inputs import MAX_LABELS, Chain, Paths
-from crf_torch.data.batch import MAX_ATTRIBUTES, SparseBatch
-from crf_torch.models.memory import format_bytes, require_memory
-from crf_torch.sparse.rows import bag_sum
+from crf_torch.chain.inputs import Chain, Paths
+from crf_torch.data.batch import SparseBatch, describe
+from crf_torch.models import sizes
+from crf_torch.sparse.linear import Design, carries_tangents
+from crf_torch.sparse.observed import observed_transitions
+from crf_torch.sparse.pattern import Pattern
+from crf_torch.sparse.rows import narrowed
+from crf_torch.sparse.runs import runs_of
 
-_MEND = "use fewer attributes or labels, and check that the labels aren't the words"
+# What the state_dict of a model with a pattern holds besides its weights.
+_STRUCTURE = ("weight_offsets", "weight_columns", "transition_mask")
 
 
 class SparseCRF(nn.Module):
-    """Each attribute owns one weight for each label, and a token scores the sum of its attributes'.
+    """A token scores the sum of its attributes' weights, each times the attribute's value.
 
-    `weight` is [attributes, labels] and `transitions` is [from, to]; both start at 0. There are no
-    start or end weights: attributes of the first and last token do that job. With `sparse`, the
-    gradient of `weight` holds only the batch's rows, as in `nn.Embedding`. Without `transitions`,
-    they stay 0, so tokens are labelled independently.
+    Each attribute owns a weight for each label, so `weight` is [attributes, labels];
+    `transitions` is [from, to]. There are no start or end weights: attributes of the first and last
+    token do that job. Without `transitions`, they stay 0. With `sparse`, the gradient of `weight`
+    holds only the weights of the batch's attributes, as in `nn.Embedding`.
+
+    `edges` (True, or attribute ids) gives those attributes a weight for each pair of the previous
+    token's label and their own token's too. `observed=(batch, labels)` keeps only the weights and
+    transitions that occur there; the others score 0. With either, `weight` is a vector.
 
     Results for tokens are packed like the batch; `batch.split` cuts them into sequences. A label
     of -100 removes its token.
     """
 
     transitions: Tensor
+    transition_mask: Tensor  # bool [K, K]: the transitions that are weights
+    weight_offsets: Tensor | None
+    weight_columns: Tensor | None
 
     def __init__(
         self,
@@ -37,24 +52,113 @@ class SparseCRF(nn.Module):
         *,
         sparse: bool = False,
         transitions: bool = True,
+        edges: bool | Iterable[int] | Tensor = False,
+        observed: tuple[SparseBatch, Tensor] | None = None,
+        init_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        self.num_attributes, self.num_labels = index(num_attributes), index(num_labels)
-        self.sparse = sparse
-        _check_size(self.num_attributes, self.num_labels)
-        self.weight = nn.Parameter(torch.zeros(num_attributes, num_labels))
-        if transitions:
-            self.transitions = nn.Parameter(torch.zeros(num_labels, num_labels))
-        else:
-            self.register_buffer("transitions", torch.zeros(num_labels, num_labels))
+        attributes, labels = index(num_attributes), index(num_labels)
+        sizes.check_counts(attributes, labels)
+        pattern, mask = _structure(attributes, labels, edges, observed)
+        self._set_up(
+            attributes, pattern, mask & bool(transitions), transitions, sparse, init_weight
+        )
 
+    @classmethod
+    def from_state_dict(
+        cls, state_dict: Mapping[str, Tensor], *, sparse: bool = False
+    ) -> SparseCRF:
+        """A copy of the model that gave `state_dict`, with its shape, dtype and device."""
+        has_pattern = any(name in state_dict for name in _STRUCTURE)
+        for name in ("weight", "transitions", *_STRUCTURE * has_pattern):
+            if not isinstance(state_dict.get(name), Tensor):
+                raise ValueError(f"this is no state_dict of a SparseCRF: it has no tensor {name!r}")
+        weight = state_dict["weight"]
+        if not weight.is_floating_point() or weight.dim() != (1 if has_pattern else 2):
+            raise ValueError(f"this is no state_dict of a SparseCRF: weight is {describe(weight)}")
+        if has_pattern:
+            offsets, columns, mask = (state_dict[name].clone() for name in _STRUCTURE)
+            pattern = Pattern(offsets, columns, mask.shape[0] if mask.dim() else 1)
+            model = cls.from_pattern(pattern, mask, sparse=sparse)
+        else:
+            model = cls(*weight.shape, sparse=sparse)
+        model.to(weight).load_state_dict(state_dict)
+        return model
+
+    @classmethod
+    def from_pattern(
+        cls,
+        pattern: Pattern,
+        transition_mask: Tensor,
+        *,
+        sparse: bool = False,
+        init_weight: float = 0.0,
+    ) -> SparseCRF:
+        """Private. A model on the pattern's device, which shares the pattern's tensors."""
+        shape = (pattern.labels, pattern.labels)
+        if transition_mask.dtype != torch.bool or transition_mask.shape != shape:
+            raise ValueError(
+                f"transition_mask must be torch.bool of shape {shape}, "
+                f"got {describe(transition_mask)}"
+            )
+        pattern.check()
+        sizes.require_weights(pattern)
+        model = cls.__new__(cls)
+        nn.Module.__init__(model)
+        mask = transition_mask.to(pattern.device, copy=True)
+        model._set_up(pattern.num_attributes, pattern, mask, bool(mask.any()), sparse, init_weight)
+        return model
+
+    def _set_up(
+        self,
+        attributes: int,
+        pattern: Pattern | None,
+        mask: Tensor,
+        learns_transitions: bool,
+        sparse: bool,
+        init_weight: float,
+    ) -> None:
+        if not isinstance(init_weight, Real) or not abs(init_weight) <= torch.finfo().max:
+            raise ValueError(f"init_weight must be a finite number, got {init_weight!r}")
+        self.num_attributes, self.num_labels = attributes, len(mask)
+        self.sparse, self.init_weight = sparse, float(init_weight)
+        self._has_edges = pattern is not None and pattern.has_edges
+        shape = (attributes, len(mask)) if pattern is None else (pattern.num_weights,)
+        self.weight = nn.Parameter(torch.empty(shape, device=mask.device))
+        transitions = torch.empty(mask.shape, device=mask.device)
+        if learns_transitions:
+            self.transitions = nn.Parameter(transitions)
+        else:
+            self.register_buffer("transitions", transitions)
+        self.register_buffer("weight_offsets", None if pattern is None else pattern.offsets)
+        self.register_buffer("weight_columns", None if pattern is None else pattern.columns)
+        self.register_buffer("transition_mask", mask, persistent=pattern is not None)
+        self.reset_parameters()
+
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        nn.init.zeros_(self.weight)
-        nn.init.zeros_(self.transitions)
+        if self.weight_offsets is None:  # no state_dict restores it after `to_empty`
+            self.transition_mask.fill_(isinstance(self.transitions, nn.Parameter))
+        self.weight.fill_(self.init_weight)
+        self.transitions.zero_().masked_fill_(self.transition_mask, self.init_weight)
+
+    @property
+    def pattern(self) -> Pattern | None:
+        """Private. None if `weight` is a table."""
+        if self.weight_offsets is None or self.weight_columns is None:
+            return None
+        return Pattern(self.weight_offsets, self.weight_columns, self.num_labels)
+
+    @property
+    def num_weights(self) -> int:
+        """The numbers that training can move, transitions included."""
+        return self.weight.numel() + int(self.transition_mask.sum())
 
     def extra_repr(self) -> str:
         options = ", sparse=True" * self.sparse
         options += ", transitions=False" * (not isinstance(self.transitions, nn.Parameter))
+        options += ", edges=True" * self._has_edges
+        options += f", weights={len(self.weight)}" * (self.weight_offsets is not None)
         return f"num_attributes={self.num_attributes}, num_labels={self.num_labels}{options}"
 
     def forward(self, batch: SparseBatch, labels: Tensor, reduction: str = "sum") -> Tensor:
@@ -75,29 +179,78 @@ class SparseCRF(nn.Module):
         )
 
     def emissions(self, batch: SparseBatch) -> Tensor:
-        """Each token's score for each label: [N, K]."""
-        return bag_sum(self.weight, batch, sparse=self.sparse)
+        """Each token's score for each label, from its state weights: [N, K]."""
+        return self._scores(batch)[0]
 
     def log_partition(self, batch: SparseBatch) -> Tensor:
         """log Z of each sequence: [B]."""
-        return inference.log_partition(self._chain(batch))
+        return _joined([*map(inference.log_partition, self._chains(batch))])
 
     def marginals(self, batch: SparseBatch) -> Tensor:
         """Each token's probability of each label: [N, K]."""
-        return inference.marginals(self._chain(batch))
+        return _joined([*map(inference.marginals, self._chains(batch))])
 
     def viterbi(self, batch: SparseBatch) -> Paths:
         """The best labels [N], and each sequence's unnormalised score [B]."""
-        return inference.viterbi(self._chain(batch))
+        paths = [*map(inference.viterbi, self._chains(batch))]
+        return Paths(_joined([p.tags for p in paths]), _joined([p.scores for p in paths]))
 
     @torch.no_grad()
     def decode(self, batch: SparseBatch) -> list[list[int]]:
         """The best labels, as one list for each sequence."""
-        tags = self.viterbi(batch).tags.cpu()
-        return [row.tolist() for row in batch.split(tags)]
+        tags, bounds = self.viterbi(batch).tags.tolist(), batch.sequence_offsets.tolist()
+        return [tags[begin:end] for begin, end in zip(bounds, bounds[1:], strict=False)]
+
+    def _chains(self, batch: SparseBatch) -> Iterator[Chain]:
+        """The batch in runs of sequences, where no derivative would keep their edge scores."""
+        learns = self.weight.requires_grad or self.transitions.requires_grad
+        if not self._has_edges or (learns and torch.is_grad_enabled()) or carries_tangents():
+            return iter([self._chain(batch)])
+        self._check(batch)
+        bytes_a_token = self.num_labels**2 * self.weight.dtype.itemsize
+        return map(self._chain, runs_of(batch, self.num_attributes, bytes_a_token))
 
     def _chain(self, batch: SparseBatch) -> Chain:
-        return Chain(self.emissions(batch), self.transitions, offsets=batch.sequence_offsets)
+        transitions = self.transitions
+        if self.weight_offsets is not None and (torch.is_grad_enabled() or carries_tangents()):
+            transitions = torch.where(self.transition_mask, transitions, transitions.detach())
+        if self._has_edges:
+            emissions, transitions = self._scores(batch, transitions)
+        else:
+            (emissions,) = self._scores(batch)
+        return Chain(emissions, transitions, offsets=batch.sequence_offsets)
+
+    def _scores(self, batch: SparseBatch, *transitions: Tensor) -> tuple[Tensor, ...]:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._scores)(batch, *transitions)
+        self._check(batch)
+        if transitions:
+            sizes.require_pair_scores(batch.num_tokens, self.num_labels, self.weight)
+        weight: Tensor = self.weight
+        design = Design(batch, self.num_attributes, self.pattern)
+        if self.sparse:
+            design, weight = narrowed(design, weight)
+        return design.scores(weight, *transitions)
+
+    def _check(self, batch: SparseBatch) -> None:
+        _check_is_batch(batch)
+        if batch.device != self.weight.device:
+            raise ValueError(
+                f"the batch is on {batch.device}, but the weights are on {self.weight.device}"
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Weights mean nothing under another pattern, even one of the same size."""
+        for name in _STRUCTURE:
+            own, given = self._buffers[name], state_dict.get(prefix + name)
+            if given is not None and (self.weight_offsets is None or not _equal(own, given)):
+                errors = rest[-1]
+                errors.append(
+                    f"{prefix}{name} differs: the saved model has other edge or observed weights "
+                    "than this one; SparseCRF.from_state_dict makes a model to match"
+                )
+                return
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def checked_labels(batch: SparseBatch, labels: Tensor) -> Tensor:
@@ -115,18 +268,59 @@ def checked_labels(batch: SparseBatch, labels: Tensor) -> Tensor:
     return labels.long()
 
 
-def _check_size(attributes: int, labels: int) -> None:
-    if not 1 <= attributes <= MAX_ATTRIBUTES:
-        raise ValueError(f"num_attributes must be from 1 to {MAX_ATTRIBUTES}, got {attributes}")
-    if labels < 1:
-        raise ValueError(f"num_labels must be at least 1, got {labels}")
-    what = f"a model of {attributes:,} attributes x {labels:,} labels"
-    needed = (attributes + labels) * labels * torch.get_default_dtype().itemsize
-    if labels > MAX_LABELS:
-        raise ValueError(
-            f"{what} is over the limit of {MAX_LABELS:,} labels, and would need about "
-            f"{format_bytes(needed)}; {_MEND}"
+def _check_is_batch(batch: object) -> None:
+    if not isinstance(batch, SparseBatch):
+        raise TypeError(
+            f"expected a SparseBatch, got {type(batch).__name__}; "
+            "SparseBatch.from_lists makes one from lists"
         )
+
+
+def _structure(
+    attributes: int, labels: int, edges: Any, observed: Any
+) -> tuple[Pattern | None, Tensor]:
+    """The pattern and the transition mask of the constructor's options, on the default device."""
     device = torch.empty(0).device
-    if device.type in ("cpu", "cuda"):
-        require_memory(needed, device, what, _MEND)
+    if edges is False and observed is None:
+        sizes.require_table(attributes, labels, device)
+        return None, torch.ones(labels, labels, dtype=torch.bool)
+    ids = _edge_ids(edges, attributes)
+    if observed is None:
+        count = attributes if edges is True else len(ids)
+        sizes.require_full_pattern(attributes, count, labels, device)
+    states = torch.ones(attributes, dtype=torch.bool)
+    on_edges = states if edges is True else (~states).index_fill_(0, ids, True)
+    if observed is None:
+        return Pattern.full(states, on_edges, labels), states.new_ones(labels, labels)
+    if not isinstance(observed, tuple | list) or len(observed) != 2:
+        raise TypeError(f"observed must be (batch, labels), got {type(observed).__name__}")
+    _check_is_batch(observed[0])
+    batch, tags = observed[0].to("cpu"), checked_labels(*observed).cpu()
+    pattern = Pattern.observed(batch, tags, states, on_edges, labels).to(device)
+    return pattern, observed_transitions(batch, tags, labels).to(device)
+
+
+def _edge_ids(edges: Any, attributes: int) -> Tensor:
+    """The distinct ids that `edges` lists."""
+    if isinstance(edges, bool):
+        edges = []
+    try:
+        listed = edges.tolist() if isinstance(edges, Tensor) else list(edges)
+        ids = [index(each) for each in listed if not isinstance(each, bool)]
+    except TypeError:
+        ids = None
+    if ids is None or len(ids) != len(listed):
+        raise TypeError(f"edges must be True, False or integer attribute ids, got {edges!r:.60}")
+    for each in ids:
+        if not 0 <= each < attributes:
+            raise ValueError(f"edges names attribute {each}, outside 0 to {attributes - 1}")
+    return torch.tensor(ids, dtype=torch.int64).unique()
+
+
+def _equal(own: Any, given: Any) -> bool:
+    is_alike = isinstance(given, Tensor) and given.dtype == own.dtype
+    return is_alike and torch.equal(own, given.to(own.device))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

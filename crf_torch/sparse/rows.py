@@ -1,8 +1,4 @@
-"""The sparse operators on whichever backend serves the inputs' device, with autograd.
-
-The bag sum is linear in the weights, so it and its transpose are each other's backward, to any
-order. Forward mode, torch.func and values that need gradients go to the reference.
-"""
+"""Work on some rows of a large parameter, in time that follows those rows."""
 
 from __future__ import annotations
 
@@ -13,40 +9,30 @@ import torch
 from torch import Tensor
 
 from crf_torch import _native
-from crf_torch.chain.autograd import needs_reference
-from crf_torch.data.batch import SparseBatch
-from crf_torch.sparse import reference
-
-NATIVE_DTYPES = (torch.float32, torch.float64)
+from crf_torch.sparse import reference, seeding
+from crf_torch.sparse.linear import NATIVE_DTYPES, Design, carries_tangents
 
 
-def bag_sum(weight: Tensor, batch: SparseBatch, *, sparse: bool = False) -> Tensor:
-    """[A, K] -> [N, K]. With `sparse`, the weight's gradient holds only the batch's rows."""
-    if not isinstance(batch, SparseBatch):
-        raise TypeError(
-            f"expected a SparseBatch, got {type(batch).__name__}; "
-            "SparseBatch.from_lists makes one from lists"
-        )
-    if batch.device != weight.device:
-        raise ValueError(f"the batch is on {batch.device}, but the weights are on {weight.device}")
-    operators = _operators(weight, batch)
-    if operators is None:
-        return reference.bag_sum(weight, batch, sparse=sparse and not needs_reference())
-    bags = _bags(batch, weight.dtype)
-    if weight.requires_grad and torch.is_grad_enabled():
-        return _BagSum.apply(operators, weight, sparse, batch.sequence_offsets, *bags)
-    return operators.bag_sum.default(weight, *bags)
+def narrowed(design: Design, weight: Tensor) -> tuple[Design, Tensor]:
+    """The same scores from only the batch's rows, so that `weight` gets a sparse gradient.
 
-
-def bag_spread(per_token: Tensor, batch: SparseBatch, rows: int) -> Tensor:
-    """[N, K] -> [rows, K]."""
-    operators = _operators(per_token, batch)
-    if operators is None:
-        return reference.bag_spread(per_token, batch, rows)
-    bags = _bags(batch, per_token.dtype)
-    if per_token.requires_grad and torch.is_grad_enabled():
-        return _BagSpread.apply(operators, per_token, rows, batch.sequence_offsets, *bags)
-    return operators.bag_spread.default(per_token, *bags, rows)
+    Sparse tensors carry no tangents, so forward mode reads the whole weight, unless SMD seeds it.
+    """
+    if seeding.is_seeded(weight):
+        gather = seeding.gather
+    elif weight.requires_grad and torch.is_grad_enabled() and not carries_tangents():
+        gather = _Gather.apply
+    else:
+        return design, weight
+    batch, total, pattern = design
+    if batch.attributes.is_cpu:
+        reference.check_entries(batch, total)
+    ids, renumbered = batch.attributes.unique(return_inverse=True)
+    # A GPU reports a bad attribute as NaN scores, so it must stay out of range, and be no index.
+    rows = ids[(ids >= 0) & (ids < total)].long()
+    batch = replace(batch, attributes=(renumbered - (ids < 0).sum()).int())
+    pattern, indices = (None, rows) if pattern is None else pattern.select(rows)
+    return Design(batch, len(rows), pattern), gather(weight, indices)
 
 
 def update_rows(
@@ -67,61 +53,30 @@ def update_rows(
         torch.autograd.graph.increment_version(weight)
 
 
-def _operators(scores: Tensor, batch: SparseBatch) -> Any:
-    """The native operators, or None where they would lose a derivative or a precision."""
-    learns_values = batch.values is not None and batch.values.requires_grad
-    if needs_reference() or learns_values or torch._C._is_tracing():
-        return None
-    return _native.operators("sparse", scores.device) if scores.dtype in NATIVE_DTYPES else None
-
-
-def _bags(batch: SparseBatch, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-    values = None if batch.values is None else batch.values.to(dtype)
-    return batch.attributes, batch.token_offsets, values
-
-
-def _saved_batch(ctx: Any) -> SparseBatch:
-    sequence_offsets, attributes, token_offsets, values = ctx.saved_tensors
-    return SparseBatch(attributes, token_offsets, sequence_offsets, values)
-
-
-def _row_sparse_gradient(upstream: Tensor, batch: SparseBatch, total_rows: int) -> Tensor:
-    # A GPU reports a bad attribute as NaN scores; here it must not become an index.
-    rows, renumbered = batch.attributes.clamp(0, total_rows - 1).unique(return_inverse=True)
-    sums = bag_spread(upstream, replace(batch, attributes=renumbered.int()), len(rows))
-    # torch.sparse_coo_tensor warns about unchecked invariants in torch 2.11, whatever it is told.
-    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
-        1,
-        1,
-        (total_rows, upstream.shape[1]),
-        rows.long()[None],
-        sums,
-        dtype=sums.dtype,
-        layout=torch.sparse_coo,
-        device=sums.device,
-        is_coalesced=True,
-    )
-
-
-class _BagSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operators: Any, weight: Tensor, sparse: bool, *batch: Any) -> Tensor:
-        ctx.rows, ctx.sparse = len(weight), sparse
-        ctx.save_for_backward(*batch)
-        return operators.bag_sum.default(weight, *batch[1:])
+class _Gather(torch.autograd.Function):
+    """weight[rows], for rows that rise."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        spread = _row_sparse_gradient if ctx.sparse and not needs_reference() else bag_spread
-        return None, spread(upstream, _saved_batch(ctx), ctx.rows), *[None] * 5
-
-
-class _BagSpread(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operators: Any, per_token: Tensor, rows: int, *batch: Any) -> Tensor:
-        ctx.save_for_backward(*batch)
-        return operators.bag_spread.default(per_token, *batch[1:], rows)
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.shape = weight.shape
+        ctx.save_for_backward(rows)
+        return weight.index_select(0, rows)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, bag_sum(upstream, _saved_batch(ctx)), *[None] * 5
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        (rows,) = ctx.saved_tensors
+        if carries_tangents() or torch._C._functorch.is_legacy_batchedtensor(upstream):
+            return upstream.new_zeros(ctx.shape).index_add(0, rows, upstream), None
+        # torch.sparse_coo_tensor warns of unchecked invariants in torch 2.11, whatever it is told.
+        gradient = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
+            1,
+            upstream.dim() - 1,
+            ctx.shape,
+            rows[None],
+            upstream.contiguous(),
+            dtype=upstream.dtype,
+            layout=torch.sparse_coo,
+            device=upstream.device,
+            is_coalesced=True,
+        )
+        return gradient, None

@@ -3,6 +3,8 @@
 import torch
 
 from crf_torch import SparseBatch, SparseCRF
+from crf_torch.sparse.linear import Design
+from crf_torch.sparse.rows import narrowed
 
 RAGGED = (3, 0, 1, 9, 5, 2, 7, 4, 6, 1, 8)
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
@@ -32,7 +34,19 @@ def random_model(attributes, labels, dtype=torch.float64, **options):
     with torch.no_grad():
         for seed, parameter in enumerate(model.parameters()):
             parameter.copy_(random_scores(*parameter.shape, seed=seed) / 2)
+        model.transitions.masked_fill_(~model.transition_mask, 0)
     return model
+
+
+def bag_sum(weight, batch, *, sparse=False):
+    design = Design(batch, len(weight))
+    if sparse:
+        design, weight = narrowed(design, weight)
+    return design.scores(weight)[0]
+
+
+def bag_spread(per_token, batch, rows):
+    return Design(batch, rows).spread(per_token)[0]
 
 
 def design_matrix(batch, attributes):

@@ -6,9 +6,16 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from crf_torch import SparseBatch, _native
-from crf_torch.sparse.rows import bag_spread, bag_sum, update_rows
-from tests.sparse.corpora import assert_close, design_matrix, random_batch, random_scores
+from crf_torch import SparseBatch
+from crf_torch.sparse.rows import update_rows
+from tests.sparse.corpora import (
+    assert_close,
+    bag_spread,
+    bag_sum,
+    design_matrix,
+    random_batch,
+    random_scores,
+)
 
 DTYPES = [torch.float32, torch.float64]
 ON_CUDA_KERNELS = ("emulated", "cuda")
@@ -90,7 +97,7 @@ def test_first_and_second_derivatives(device):
     assert torch.autograd.gradgradcheck(function, weight, check_fwd_over_rev=True)
 
 
-def test_a_row_sparse_gradient_is_differentiable(operators, device):
+def test_a_row_sparse_gradient_is_differentiable(device):
     batch = random_batch(valued=True)
     matrix, weight = design_matrix(batch, 30), random_scores(30, 3).to(device).requires_grad_()
     loss = bag_sum(weight, batch.to(device), sparse=True).square().sum() / 2
@@ -128,10 +135,6 @@ def test_no_tangent_is_lost(device, sparse):
     scores = bag_sum(weight.requires_grad_(), batch, sparse=sparse)
     with forward_ad.dual_level():  # the tangent arrives only in the backward pass
         upstream = forward_ad.make_dual(torch.ones_like(scores), matrix @ direction)
-        if sparse and _native.operators("sparse", device) is None:
-            with pytest.raises(NotImplementedError):
-                torch.autograd.grad(scores, weight, upstream)
-            return
         (gradient,) = torch.autograd.grad(scores, weight, upstream)
         assert_close(forward_ad.unpack_dual(gradient).tangent, matrix.T @ matrix @ direction)
 

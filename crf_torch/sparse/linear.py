@@ -1,0 +1,151 @@
+"""Weights to scores and back, on whichever backend serves the inputs' device, with autograd.
+
+The scores are linear in the weights. So the map is its own forward derivative, and it and its
+transpose are each other's backward, to any order.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from crf_torch import _native
+from crf_torch.data.batch import SparseBatch
+from crf_torch.sparse import reference
+from crf_torch.sparse.pattern import Pattern
+
+NATIVE_DTYPES = (torch.float32, torch.float64)
+
+_functorch = torch._C._functorch
+_Tensors = tuple[Tensor, ...]
+
+
+class Design(NamedTuple):
+    """The matrix of the map, which is never written out.
+
+    | pattern | weights                        | scores                     |
+    | none    | weight [rows, K]               | states [N, K]              |
+    | given   | weight [W]                     | states [N, K]              |
+    | given   | weight [W], transitions [K, K] | states, pairs [N, K, K]    |
+    """
+
+    batch: SparseBatch
+    rows: int
+    pattern: Pattern | None = None
+
+    def scores(self, *weights: Tensor) -> _Tensors:
+        return _multiply(self, False, weights, _is_constant(self.batch.values))
+
+    def spread(self, *scores: Tensor) -> _Tensors:
+        return _multiply(self, True, scores, _is_constant(self.batch.values))
+
+
+def carries_tangents() -> bool:
+    """Whether forward-mode AD or a torch.func transform is active."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _multiply(design: Design, transposed: bool, inputs: _Tensors, constant: bool) -> _Tensors:
+    first = inputs[0]
+    is_native = constant and first.dtype in NATIVE_DTYPES and _function_is_exact(inputs)
+    operators = (
+        _native.operators("sparse", first.device) if is_native and design.pattern is None else None
+    )
+    if operators is None:
+        return _by_reference(design, transposed, *inputs)
+    batch, rows, pattern = design
+    values = None if batch.values is None else batch.values.to(first.dtype)
+    structure: tuple[Tensor | None, ...] = (
+        batch.sequence_offsets,
+        batch.attributes,
+        batch.token_offsets,
+        values,
+        *((None, None) if pattern is None else (pattern.offsets, pattern.columns)),
+    )
+    call = _Call(operators, transposed, rows, 0 if pattern is None else pattern.labels)
+    if carries_tangents() or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+        return _Product.apply(call, *structure, *inputs)
+    return _Product.forward(call, *structure, *inputs)
+
+
+def _by_reference(
+    design: Design, transposed: bool, first: Tensor, second: Tensor | None = None
+) -> _Tensors:
+    batch, rows, pattern = design
+    if pattern is None and transposed:
+        return (reference.bag_spread(first, batch, rows),)
+    if pattern is None:
+        return (reference.bag_sum(first, batch),)
+    if not transposed:
+        return reference.pattern_sum(first, second, batch, pattern)
+    sums = reference.pattern_spread(first, second, batch, pattern)
+    return (sums,) if second is None else (sums, second.sum(0))
+
+
+def _is_constant(values: Tensor | None) -> bool:
+    """The kernels give no derivative with respect to a batch's values."""
+    return values is None or not (
+        values.requires_grad
+        or _functorch.is_functorch_wrapped_tensor(values)
+        or forward_ad.unpack_dual(values).tangent is not None
+    )
+
+
+def _function_is_exact(inputs: _Tensors) -> bool:
+    """A Function's `jvp` is hidden from an outer `jvp`, and its backward from torch.jit."""
+    if torch._C._is_tracing() or any(map(_functorch.is_legacy_batchedtensor, inputs)):
+        return False
+    kinds = _functorch.TransformType
+    transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
+    return [each for each in transforms if each != kinds.Grad] in ([], [kinds.Jvp])
+
+
+@dataclass(frozen=True)
+class _Call:
+    operators: Any
+    transposed: bool
+    rows: int
+    labels: int
+
+
+class _Product(torch.autograd.Function):
+    """Takes a _Call, the batch's four tensors, the pattern's two, and the inputs of the map."""
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Any) -> _Tensors:
+        operators, bags, pattern = call.operators, tensors[1:4], (*tensors[4:6], call.labels)
+        first, second = (*tensors[6:], None)[:2]
+        if pattern[0] is None and call.transposed:
+            return (operators.bag_spread.default(first, *bags, call.rows),)
+        if pattern[0] is None:
+            return (operators.bag_sum.default(first, *bags),)
+        if not call.transposed:
+            scores = operators.pattern_sum.default(first, second, *bags, *pattern)
+            return scores[:1] if second is None else scores
+        sums = operators.pattern_spread.default(first, second, *bags, *pattern)
+        return (sums,) if second is None else (sums, second.sum(0))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: _Tensors) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:7])
+        ctx.save_for_forward(*inputs[1:7])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *[None] * 7, *_multiply(_saved_design(ctx), not ctx.call.transposed, upstream, True)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> _Tensors:
+        return _multiply(_saved_design(ctx), ctx.call.transposed, tangents[7:], True)
+
+
+def _saved_design(ctx: Any) -> Design:
+    sequence_offsets, attributes, token_offsets, values, offsets, columns = ctx.saved_tensors
+    batch = SparseBatch(attributes, token_offsets, sequence_offsets, values)
+    pattern = None if offsets is None else Pattern(offsets, columns, ctx.call.labels)
+    return Design(batch, ctx.call.rows, pattern)

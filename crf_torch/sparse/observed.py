@@ -1,0 +1,62 @@
+"""The combinations of attributes and labels that occur in a labelled batch.
+
+A token tagged -100 is as if deleted. An entry counts whatever its value.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain.inputs import IGNORED_TAG, check_label_count, check_offsets
+from crf_torch.data.batch import SparseBatch, offsets_of
+from crf_torch.sparse.reference import check_entries
+
+
+def observed_columns(
+    batch: SparseBatch, tags: Tensor, states: Tensor, edges: Tensor, labels: int
+) -> tuple[Tensor, Tensor]:
+    """A pattern's offsets and columns, on the CPU. `states` and `edges` are bool [attributes]."""
+    batch, tags, states, edges = batch.to("cpu"), tags.cpu().long(), states.cpu(), edges.cpu()
+    previous = _previous_tags(batch, tags, labels)
+    return _by_reference(batch, tags, previous, states, edges, labels)
+
+
+def observed_transitions(batch: SparseBatch, tags: Tensor, labels: int) -> Tensor:
+    """bool [from, to], on the batch's device."""
+    previous = _previous_tags(batch, tags, labels)
+    follows = previous >= 0
+    seen = follows.new_zeros(labels, labels)
+    seen[previous[follows], tags[follows].long()] = True
+    return seen
+
+
+def _previous_tags(batch: SparseBatch, tags: Tensor, labels: int) -> Tensor:
+    """For each live token, the tag of the live one before it in its sequence. Otherwise -1."""
+    check_label_count(labels)
+    check_offsets(batch.sequence_offsets, batch.num_tokens, "sequence_offsets")
+    live = tags != IGNORED_TAG
+    bad = live & ((tags < 0) | (tags >= labels))
+    if bad.any():
+        token = int(bad.nonzero()[0, 0])
+        raise ValueError(f"label {int(tags[token])} of token {token} is outside 0 to {labels - 1}")
+    shifted = torch.cat([tags.new_zeros(1), tags[live]]).long()
+    shifted[offsets_of(live)[batch.sequence_offsets]] = -1
+    return shifted.new_full(tags.shape, -1).masked_scatter_(live, shifted)
+
+
+def _by_reference(
+    batch: SparseBatch, tags: Tensor, previous: Tensor, states: Tensor, edges: Tensor, labels: int
+) -> tuple[Tensor, Tensor]:
+    check_entries(batch, len(states))
+    width = labels * (labels + 1)
+    tokens, rows = torch.repeat_interleave(batch.token_offsets.diff()), batch.attributes
+    found = []
+    for wanted, counts, columns in (
+        (states, tags >= 0, tags),
+        (edges, previous >= 0, (previous + 1) * labels + tags),
+    ):
+        chosen = wanted[rows] & counts[tokens]
+        found.append((rows[chosen].long() * width + columns[tokens[chosen]]).unique())
+    keys = torch.cat(found).sort().values
+    return offsets_of((keys // width).bincount(minlength=len(states))), (keys % width).int()
