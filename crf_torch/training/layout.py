@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch
-from crf_torch.training.engine import State, Task
+from crf_torch.training.engine import State, Task, Weights
 
 
 def live_tokens(task: Task) -> tuple[SparseBatch, Tensor]:
@@ -30,12 +30,21 @@ def live_tokens(task: Task) -> tuple[SparseBatch, Tensor]:
     return shorter, task.labels[live]
 
 
-def runs_of_sequences(corpus: SparseBatch, size: int) -> list[range]:
-    """Cuts the corpus into runs of whole sequences, of about `size` tokens plus entries each."""
-    first_tokens = corpus.sequence_offsets[:-1]
-    runs = (first_tokens + corpus.token_offsets[first_tokens]) // max(size, 1)
+def runs_of_sequences(corpus: SparseBatch, tokens: int, entries: int) -> list[range]:
+    """Cuts the corpus into runs that hold, before their last sequence, at most this much."""
+    firsts = corpus.sequence_offsets[:-1]
+    runs = firsts // max(tokens, 1) + corpus.token_offsets[firsts] // max(entries, 1)
     ends = runs.unique_consecutive(return_counts=True)[1].cumsum(0)
     return [range(begin, end) for begin, end in pairwise([0, *ends.tolist()])]
+
+
+@torch.inference_mode(False)
+def cloned_state(state: State) -> State:
+    def cloned(part: Weights) -> Weights:
+        return Weights(*(t.detach().clone(memory_format=torch.contiguous_format) for t in part))
+
+    weights, gains, traces = state
+    return State(cloned(weights), gains and cloned(gains), traces and cloned(traces))
 
 
 @torch.no_grad()

@@ -10,9 +10,9 @@ from crf_torch.chain.inputs import Chain
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.reference import bag_spread, bag_sum
 from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
-from crf_torch.training.layout import copy_state, live_tokens, runs_of_sequences
+from crf_torch.training.layout import cloned_state, copy_state, live_tokens, runs_of_sequences
 
-_SCORES_AT_ONCE = 2**24  # (tokens + entries) x scores of a token, in `gradient`
+_SCORES_AT_ONCE = 2**23  # tokens or entries x the scores of a token, in `gradient`
 
 
 class ReferenceEngine:
@@ -27,11 +27,10 @@ class ReferenceEngine:
             self._offsets = task.pattern.offsets.to(weight.device)
             self._columns = task.pattern.columns.to(weight.device)
             self._width += num_labels**2 * bool((task.pattern.columns >= num_labels).any())
-        self._parts = runs_of_sequences(corpus, _SCORES_AT_ONCE // self._width)
+        most = _SCORES_AT_ONCE // self._width
+        self._parts = runs_of_sequences(corpus, most, most)
         self._method = method
-        self._state = State(
-            *(part and Weights(*(each.detach().clone() for each in part)) for part in state)
-        )
+        self._state = cloned_state(state)
         if isinstance(method, Sgd):
             shares = method.row_shares.to(weight)
             self._shares = Weights(
@@ -137,7 +136,7 @@ class _Batch:
         with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
             scores = [each.clone().requires_grad_() for each in self._scores(*weights)]
             chain = Chain(scores[0], scores[1], offsets=self._batch.sequence_offsets.clone())
-            likelihood = _log_likelihood(chain, self._labels.clone())
+            likelihood = inference.log_likelihood(chain, self._labels.clone())
             gradients = torch.autograd.grad(
                 -likelihood.sum(), scores, create_graph=bool(direction), materialize_grads=True
             )
@@ -165,55 +164,3 @@ class _Batch:
             scores, transitions = torch.cat([scores, transitions.flatten(1)], 1), transitions.sum(0)
         table = bag_spread(scores, self._batch, self._shape[0])
         return table[self._cells], transitions[self._free]
-
-
-def _log_likelihood(chain: Chain, labels: Tensor) -> Tensor:
-    if chain.transitions.ndim == 2 or chain.offsets is None:
-        return inference.log_likelihood(chain, labels)
-    lengths = chain.offsets.diff()
-    live = torch.arange(max(1, int(lengths.max())), device=labels.device) < lengths[:, None]
-    emissions, transitions, tags = (
-        each.new_zeros(live.shape + each.shape[1:]).index_put((live,), each)
-        for each in (chain.emissions, chain.transitions, labels)
-    )
-    return inference.log_likelihood(Chain(emissions, transitions[:, 1:], mask=live), tags)
-
-
-def train_steps(
-    table: Tensor,
-    transitions: Tensor,
-    transition_shares: Tensor,
-    corpus: SparseBatch,
-    labels: Tensor,
-    order: Tensor,
-    batch_size: int,
-    schedule: Tensor,
-) -> Tensor:
-    """Steps through `order`, and returns each sequence's log-likelihood from before its step.
-
-    A row of `table` holds an attribute's K weights, then its share of the rate, then padding.
-    A weight w with share r moves to (w - rate * r * gradient) / (1 + decay * r).
-    """
-    weight, shares = table[:, : len(transitions)], table[:, len(transitions), None]
-    likelihoods = []
-    for chosen, (rate, decay) in zip(order.split(batch_size), schedule.tolist(), strict=True):
-        batch, tokens = corpus.select(chosen)
-        rows, renumbered = batch.attributes.unique(return_inverse=True)
-        batch = SparseBatch(
-            renumbered.int(), batch.token_offsets, batch.sequence_offsets, batch.values
-        )
-        scores = bag_sum(weight[rows], batch)
-        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
-            scores, pairs = scores.clone().requires_grad_(), transitions.clone().requires_grad_()
-            chain = Chain(scores, pairs, offsets=batch.sequence_offsets.clone())
-            likelihood = inference.log_likelihood(chain, labels[tokens])
-            score_ascent, pair_ascent = torch.autograd.grad(
-                likelihood.sum(), (scores, pairs), materialize_grads=True
-            )
-        weight[rows] += rate * shares[rows] * bag_spread(score_ascent, batch, len(rows))
-        transitions += rate * transition_shares * pair_ascent
-        if decay:
-            weight /= 1 + decay * shares
-            transitions /= 1 + decay * transition_shares
-        likelihoods.append(likelihood.detach())
-    return torch.cat(likelihoods)
