@@ -6,24 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crf_torch.data.corpus import Column, Corpus
-from crf_torch.data.files import FilePath, display_name, read_text
 from crf_torch.data.rows import split_rows
 
 MAX_COLUMNS = 256  # the default preset's lines for this many fit in a template
 ONE_TOKEN_A_LINE = "a line holds one token, so split running text into a word a line"
 
-_CONLLU_TO_COLUMNS = r"""awk -F'\t' '/^[0-9]+\t/ {gsub(/ /, "_"); print $2, $4} /^\r?$/'"""
 _TOKENS_PER_WRITE = 100_000
-
-
-def read_columns(path: FilePath, encoding: str = "utf-8") -> Corpus:
-    name = display_name(path)
-    if name.lower().endswith((".conllu", ".conllu.gz")):
-        raise ValueError(
-            f"{name}: CoNLL-U is not supported; make a column file of it, for words and UPOS tags "
-            f"with: gzip -dcf FILE | {_CONLLU_TO_COLUMNS} > columns.txt"
-        )
-    return parse_columns(read_text(path, encoding), name)
 
 
 def parse_columns(text: str, name: str, first_line: int = 1) -> Corpus:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from crf_torch.data.batch import gather_ranges
 from crf_torch.data.strings import Strings
 
 Item = TypeVar("Item")
@@ -73,12 +74,8 @@ class Bags(NamedTuple):
 def _gather_ranges(
     offsets: NDArray[np.int64], chosen: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The indices in the chosen ranges, end to end, and the offsets of the ranges among them."""
-    lengths = offsets[chosen + 1] - offsets[chosen]
-    packed = np.append(0, np.cumsum(lengths))
-    indices = np.repeat(offsets[chosen] - packed[:-1], lengths)
-    indices += np.arange(len(indices))
-    return indices, packed
+    indices, packed = gather_ranges(torch.from_numpy(offsets), torch.from_numpy(chosen))
+    return indices.numpy(), packed.numpy()
 
 
 def _close_gaps(
@@ -135,7 +132,7 @@ class Corpus:
 
     def select(self, sequences: ArrayLike) -> "Corpus":
         """These sequences, in this order."""
-        tokens, offsets = _gather_ranges(self.sequence_offsets, np.asarray(sequences, np.int64))
+        tokens, offsets = _gather_ranges(self.sequence_offsets, np.array(sequences, np.int64))
         columns = [Column(values, numbers[tokens]).compact() for values, numbers in self.columns]
         return replace(
             self,

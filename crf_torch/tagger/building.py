@@ -16,8 +16,7 @@ from crf_torch.data.presets import resolve_template, word_columns
 from crf_torch.data.template import Template, has_transitions
 from crf_torch.models import SparseCRF
 from crf_torch.models.memory import require_memory
-from crf_torch.sparse import pattern as patterns
-from crf_torch.sparse.pattern import Pattern
+from crf_torch.sparse.pattern import Pattern, observed_transitions
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
@@ -147,9 +146,7 @@ def choose_weights(
         pattern = Pattern.observed(batch, tags, states, edges, labels)
         mend = "use fewer attributes, with a smaller template or a higher --min-frequency"
         _require_room(len(pattern.columns), copies + 1, labels, device, what, mend)
-        return pattern, patterns.observed_transitions(batch, tags, labels) & has_transitions(
-            template
-        )
+        return pattern, observed_transitions(batch, tags, labels) & has_transitions(template)
 
     has_edges = bool(edges.any())
     weights = int(states.sum()) * labels + int(edges.sum()) * labels**2

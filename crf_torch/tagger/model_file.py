@@ -1,7 +1,8 @@
-"""The model file: safetensors, with the description as JSON. docs/tagger.md gives the format."""
+"""The model file: safetensors, with the description as JSON. docs/model-file.md has the format."""
 
 import json
 import os
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,20 @@ from numpy.typing import NDArray
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.files import FilePath
-from crf_torch.data.template import parse_template
+from crf_torch.data.template import has_transitions, parse_template
 from crf_torch.models import SparseCRF
+from crf_torch.sparse.pattern import Pattern
+from crf_torch.tagger.options import CHOICES, ModelOptions
 from crf_torch.tagger.output import replacing
 from crf_torch.tagger.pipeline import Pipeline
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "crf_torch"
-_VARIANT = {"kind": "crf", "format": "columns", "weights": "all"}
+_ADDED_IN_VERSION_2 = {"edges": False, "min_frequency": 1, "init_weight": 0.0, "sequences_seen": 0}
+
+Tensors = dict[str, NDArray[Any]]
 
 
 class _NotReadable(ValueError):
@@ -30,24 +35,24 @@ class _NotReadable(ValueError):
 
 
 def save_model(pipeline: Pipeline, path: FilePath) -> None:
-    weights: dict[str, torch.Tensor] = {"state_weights": pipeline.crf.weight}
-    if pipeline.template.has_transitions:
-        weights["transitions"] = pipeline.crf.transitions
-    tensors = {
-        name: w.detach().to("cpu", torch.float32).contiguous().numpy()
-        for name, w in weights.items()
-    }
-    if not all(map(_is_finite, tensors.values())):
+    """A model that was trained with `l1` is saved without its zero weights."""
+    tensors = _weight_tensors(pipeline)
+    if not all(_is_finite(array) for array in tensors.values() if array.dtype == np.float32):
         raise ValueError("some weights are not finite, so nothing was saved; train at a lower lr")
-    tensors["attribute_bytes"] = pipeline.dictionary.data.numpy()
-    tensors["attribute_offsets"] = pipeline.dictionary.offsets.numpy()
+    dictionary = pipeline.dictionary
+    if pipeline.settings.get("l1"):
+        dictionary = dictionary.keep(torch.from_numpy(_drop_zeros(tensors)))
+    tensors["attribute_bytes"] = dictionary.data.numpy()
+    tensors["attribute_offsets"] = dictionary.offsets.numpy()
     description = {
         "format_version": FORMAT_VERSION,
-        **_VARIANT,
+        "kind": "crf",
+        **asdict(pipeline.options),
         "columns": pipeline.columns,
         "labels": pipeline.labels,
-        "template": pipeline.template.text,
+        "template": None if pipeline.template is None else pipeline.template.text,
         "settings": pipeline.settings,
+        "sequences_seen": pipeline.sequences_seen,
     }
     metadata = {_METADATA_KEY: json.dumps(description, sort_keys=True)}
     try:
@@ -55,6 +60,45 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"{os.fspath(path)}: the model couldn't be saved ({error})") from None
+
+
+def _weight_tensors(pipeline: Pipeline) -> Tensors:
+    crf = pipeline.crf
+    pattern = crf.pattern
+    if pattern is None:
+        tensors: dict[str, torch.Tensor] = {"state_weights": crf.weight.float()}
+    else:
+        tensors = {
+            "weights": crf.weight.float(),
+            "weight_offsets": pattern.offsets,
+            "weight_columns": pattern.columns,
+        }
+    if has_transitions(pipeline.template):
+        tensors["transitions"] = crf.transitions.float()
+        if pattern is not None:
+            tensors["transition_mask"] = crf.transition_mask.to(torch.uint8)
+    return {name: t.detach().cpu().contiguous().numpy() for name, t in tensors.items()}
+
+
+def _drop_zeros(tensors: Tensors) -> NDArray[np.bool_]:
+    """Rewrites `tensors` as a pattern of the other weights, and says which attributes remain."""
+    if "state_weights" in tensors:
+        weights = tensors.pop("state_weights")
+        kept = np.flatnonzero(weights)
+        offsets = np.arange(len(weights) + 1) * weights.shape[1]
+        columns = (kept % weights.shape[1]).astype(np.int32)
+    else:
+        weights, offsets = tensors["weights"], tensors["weight_offsets"]
+        kept = np.flatnonzero(weights)
+        columns = tensors["weight_columns"][kept]
+    offsets = np.searchsorted(kept, offsets)
+    remaining = np.diff(offsets) > 0
+    remaining[0] |= len(kept) == 0  # a model has at least one attribute
+    tensors["weights"], tensors["weight_columns"] = weights.ravel()[kept], columns
+    tensors["weight_offsets"] = np.append(0, offsets[1:][remaining])
+    if "transitions" in tensors:
+        tensors["transition_mask"] = (tensors["transitions"] != 0).astype(np.uint8)
+    return remaining
 
 
 def load_model(path: FilePath, device: torch.device) -> Pipeline:
@@ -91,12 +135,12 @@ def _read_description(metadata: dict[str, str] | None) -> dict[str, Any]:
             f"its format version is {version}, and this crf-torch reads up to {FORMAT_VERSION}; "
             "upgrade crf-torch"
         )
-    for key, known in _VARIANT.items():
-        if (value := _entry(description, key, str)) != known:
+    for key, known in {"kind": ("crf",), **CHOICES}.items():
+        if (value := _entry(description, key, str)) not in known:
             raise _NotReadable(
                 f"this crf-torch doesn't know its {key} {value!r}; upgrade crf-torch"
             )
-    return description
+    return _ADDED_IN_VERSION_2 | description if version == 1 else description
 
 
 def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
@@ -104,24 +148,55 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
     _require(all(isinstance(label, str) for label in labels), "a label is not a string")
     _require(len(set(labels)) == len(labels), "a label is repeated")
     _require(1 <= len(labels) <= MAX_LABELS, f"it has {len(labels)} labels")
-    columns = _entry(description, "columns", int)
-    template = parse_template(_entry(description, "template", str), "its template")
-    _require(columns >= template.columns, "its template reads a column that it lacks")
+    options = ModelOptions(
+        description["format"],
+        description["weights"],
+        _entry(description, "edges", bool),
+        _entry(description, "min_frequency", int),
+        _entry(description, "init_weight", int, float),
+    )
+    settings = _entry(description, "settings", dict)
+    seen = _entry(description, "sequences_seen", int)
+    _require(0 <= seen < 2**63, f"it has seen {seen} sequences")
+    columns, template = _entry(description, "columns", int), None
+    if options.has_template:
+        template = parse_template(_entry(description, "template", str), "its template")
+        _require(columns >= template.columns, "its template reads a column that it lacks")
+    else:
+        _require(columns == 0, f"it has columns, which the {options.format} format lacks")
 
-    names = {"attribute_bytes", "attribute_offsets", "state_weights"}
-    names |= {"transitions"} if template.has_transitions else set()
+    has_pattern = "state_weights" not in file.keys()  # noqa: SIM118
+    names = {"attribute_bytes", "attribute_offsets"}
+    names |= {"weights", "weight_offsets", "weight_columns"} if has_pattern else {"state_weights"}
+    if has_transitions(template):
+        names |= {"transitions", "transition_mask"} if has_pattern else {"transitions"}
     _require(set(file.keys()) == names, f"its tensors should be {', '.join(sorted(names))}")
     dictionary = _read_dictionary(file)
-    weights = {"weight": _read(file, "state_weights", "F32", [len(dictionary), len(labels)])}
-    if template.has_transitions:
-        weights["transitions"] = _read(file, "transitions", "F32", [len(labels), len(labels)])
-    _require(all(map(_is_finite, weights.values())), "some weights are not finite")
+    crf = _read_crf(file, names, len(dictionary), len(labels))
+    return Pipeline(template, columns, dictionary, labels, crf, settings, options, seen)
 
-    crf = SparseCRF(len(dictionary), len(labels), transitions=template.has_transitions)
+
+def _read_crf(file: Any, names: set[str], attributes: int, labels: int) -> SparseCRF:
+    if "state_weights" in names:
+        weights = {"weight": _read(file, "state_weights", "F32", [attributes, labels])}
+        crf = SparseCRF(attributes, labels, transitions="transitions" in names)
+    else:
+        offsets = _read(file, "weight_offsets", "I64", [attributes + 1])
+        columns = _read(file, "weight_columns", "I32")
+        pattern = Pattern(torch.from_numpy(offsets), torch.from_numpy(columns), labels)
+        weights = {"weight": _read(file, "weights", "F32", [len(columns)])}
+        mask = np.zeros((labels, labels), dtype=np.uint8)
+        if "transition_mask" in names:
+            mask = _read(file, "transition_mask", "U8", [labels, labels])
+        _require(mask.max() <= 1, "transition_mask holds more than 0 and 1")
+        crf = SparseCRF.from_pattern(pattern, torch.from_numpy(mask == 1))  # checks the pattern
+    if "transitions" in names:
+        weights["transitions"] = _read(file, "transitions", "F32", [labels, labels])
+    _require(all(map(_is_finite, weights.values())), "some weights are not finite")
     for name, array in weights.items():
         getattr(crf, name).data = torch.from_numpy(array)
-    settings = _entry(description, "settings", dict)
-    return Pipeline(template, columns, dictionary, labels, crf, settings)
+    _require(not crf.transitions[~crf.transition_mask].any(), "a masked transition isn't 0")
+    return crf
 
 
 def _read_dictionary(file: Any) -> Dictionary:
@@ -148,8 +223,8 @@ def _read(file: Any, name: str, dtype: str, shape: list[int] | None = None) -> N
     return file.get_tensor(name)
 
 
-def _entry(description: dict[str, Any], key: str, kind: type) -> Any:
-    _require(type(description.get(key)) is kind, f"its {key} is missing or has the wrong type")
+def _entry(description: dict[str, Any], key: str, *kinds: type) -> Any:
+    _require(type(description.get(key)) in kinds, f"its {key} is missing or has the wrong type")
     return description[key]
 
 

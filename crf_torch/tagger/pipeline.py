@@ -33,7 +33,7 @@ class Pipeline:
     crf: SparseCRF
     settings: dict[str, Any] = field(default_factory=dict)  # as given for training
     options: ModelOptions = field(default_factory=ModelOptions)
-    steps: int = 0  # taken by the optimizer so far, for rates that fall as 1/t
+    sequences_seen: int = 0  # by the optimizer, over all epochs: the t of a rate that falls as 1/t
 
     def tag(self, corpus: Corpus) -> Column:
         if corpus.tokens == 0:
@@ -62,7 +62,7 @@ class Pipeline:
         return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels)
 
     def parts(self, corpus: Corpus) -> list[Corpus]:
-        scores, pattern = len(self.labels), getattr(self.crf, "pattern", None)
+        scores, pattern = len(self.labels), self.crf.pattern
         if pattern is not None and pattern.has_edges:
             scores += len(self.labels) ** 2
         attributes = 0 if self.template is None else len(self.template.rules)

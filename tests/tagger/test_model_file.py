@@ -2,17 +2,25 @@ import json
 import os
 import random
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import torch
 
 from crf_torch import Tagger
+from crf_torch.data.formats import parse_corpus
+from crf_torch.tagger.model_file import load_model, save_model
 from tests.tagger.files import write_columns
+from tests.tagger.test_building import SHAPES, random_corpus
+from tests.tagger.weights import build, named_weights, randomize
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")
+VERSION_2 = Path(__file__).with_name("version-2.safetensors")  # observed, with edge weights
+CPU = torch.device("cpu")
 
 
 def contents(path):
@@ -25,8 +33,9 @@ def write(path, tensors, description):
     return path
 
 
-def test_a_version_1_file_still_loads_and_tags():
-    tagger = Tagger.load(VERSION_1)
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+def test_files_of_each_version_still_load_and_tag(path):
+    tagger = Tagger.load(path)
     assert tagger.tag([["Zoë", "Karison", "left", "Port", "Nolu", "for", "Taburg", "."]]) == [
         ["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "O", "B-LOC", "O"]
     ]
@@ -54,6 +63,48 @@ def test_a_file_written_from_the_documented_format(tmp_path):
     assert tagger.tag([["é"], ["b", "?"], ["é", "?"]]) == [["X"], ["Y", "Y"], ["X", "X"]]
 
 
+def test_a_list_of_weights_written_from_the_documented_format(tmp_path):
+    tensors = {
+        "attribute_bytes": np.frombuffer(b"abc", np.uint8),
+        "attribute_offsets": np.arange(4),
+        "weights": np.array([2, 5, 7], np.float32),
+        "weight_offsets": np.array([0, 2, 2, 3]),
+        "weight_columns": np.array([1, 2 + 1 * 2 + 0, 0], np.int32),
+        "transitions": np.array([[0, 3], [0, 0]], np.float32),
+        "transition_mask": np.array([[0, 1], [0, 0]], np.uint8),
+    }
+    description = contents(VERSION_2)[1]
+    description |= {"format": "attributes", "template": None, "columns": 0, "labels": ["Y", "X"]}
+    pipeline = load_model(write(tmp_path / "model", tensors, description), CPU)
+    expected = {("a", "X"): 2, ("a", "X", "Y"): 5, ("c", "Y"): 7, (None, "Y", "X"): 3}
+    assert named_weights(pipeline) == expected
+    corpus = parse_corpus("_ a\n_ a\n\n_ c\n_ b", "data", "attributes")
+    assert pipeline.tag(corpus).cells() == ["X", "Y", "Y", "X"]
+
+
+@pytest.mark.parametrize(("l1", "zeros"), [(0, 0.8), (1, 0.8), (1, 1)])
+@pytest.mark.parametrize("weights", ["all", "observed"])
+@pytest.mark.parametrize(("template", "options"), SHAPES)
+def test_every_kind_of_model_comes_back(tmp_path, template, options, weights, l1, zeros):
+    corpus = random_corpus(options.get("format", "columns"))
+    saved = build(corpus, template, weights=weights, min_frequency=2, init_weight=1, **options)[0]
+    saved = replace(randomize(saved, zeros), settings={"l1": l1, "more": [1]}, sequences_seen=2**40)
+    before = named_weights(saved)
+    save_model(saved, tmp_path / "a")
+    loaded = load_model(tmp_path / "a", CPU)
+
+    assert named_weights(saved) == before
+    assert named_weights(loaded) == {name: w for name, w in before.items() if w or not l1}
+    if l1:
+        owners = {name[0] for name in named_weights(loaded)} - {None}
+        assert len(loaded.dictionary) == max(1, len(owners))
+    assert (loaded.options, loaded.settings) == (saved.options, saved.settings)
+    assert loaded.sequences_seen == 2**40
+    assert loaded.tag(corpus).cells() == saved.tag(corpus).cells()
+    save_model(loaded, tmp_path / "b")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
 @pytest.mark.parametrize("template", ["U:%x[0,0]", "default"])
 def test_saving_a_loaded_model_gives_the_same_bytes(training, tmp_path, template):
     Tagger(template, seed=np.int64(3), l2=np.float32(1)).fit(training).save(tmp_path / "a")
@@ -73,10 +124,12 @@ def test_a_loaded_model_does_not_depend_on_its_file(tagger, testing, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version is 2, .* upgrade"),
+        ({"format_version": 3}, "format version is 3, .* upgrade"),
         ({"format_version": "1"}, "format_version is missing or has the wrong type"),
         ({"kind": "hmm"}, "doesn't know its kind 'hmm'; upgrade"),
-        ({"weights": "observed"}, "doesn't know its weights 'observed'"),
+        ({"weights": "hashed"}, "doesn't know its weights 'hashed'"),
+        ({"format": "crfsuite"}, "doesn't know its format 'crfsuite'"),
+        ({"format": "attributes"}, "it has columns"),
         ({"labels": ["O"]}, "state_weights is F32"),
         ({"labels": ["O"] * 7}, "a label is repeated"),
         ({"labels": [[]]}, "a label is not a string"),
@@ -91,9 +144,48 @@ def test_a_loaded_model_does_not_depend_on_its_file(tagger, testing, tmp_path):
     ],
 )
 def test_damaged_and_newer_files_are_refused(tmp_path, change, message):
-    tensors, description = contents(VERSION_1)
+    assert_refused(VERSION_1, tmp_path, change, message)
+
+
+def setting(index, value):
+    def change(array):
+        array.flat[index] = value
+        return array
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sequences_seen": -1}, "it has seen -1 sequences"),
+        ({"sequences_seen": None}, "sequences_seen is missing or has the wrong type"),
+        ({"min_frequency": 0}, "min_frequency must be"),
+        ({"edges": True}, "edges is for the attributes format"),
+        ({"template": None}, "template is missing"),
+        ({"template": "B:%x[0,0]"}, "its tensors should be"),
+        ({"weights": lambda t: t[1:]}, "weights is F32"),
+        ({"weights": setting(3, np.inf)}, "not finite"),
+        ({"weight_offsets": lambda t: t[1:]}, "weight_offsets is I64"),
+        ({"weight_offsets": setting(0, -1)}, "pattern's offsets"),
+        ({"weight_offsets": setting(5, 2**62)}, "pattern's offsets"),
+        ({"weight_offsets": setting(-1, 2**62)}, "pattern's offsets"),
+        ({"weight_columns": setting(0, -1)}, "from 0 to 55"),
+        ({"weight_columns": setting(-1, 56)}, "from 0 to 55"),
+        ({"weight_columns": lambda t: t * 0}, "columns must rise"),
+        ({"weight_columns": lambda t: t.astype(np.int64)}, "weight_columns is I64"),
+        ({"transition_mask": lambda t: t * 2}, "more than 0 and 1"),
+        ({"transition_mask": lambda t: t * 0}, "a masked transition isn't 0"),
+    ],
+)
+def test_damaged_lists_of_weights_are_refused(tmp_path, change, message):
+    assert_refused(VERSION_2, tmp_path, change, message)
+
+
+def assert_refused(path, tmp_path, change, message):
+    tensors, description = contents(path)
     for key, value in change.items():
-        if key in tensors:
+        if callable(value):
             tensors[key] = value(tensors[key])
         else:
             description[key] = value
@@ -114,9 +206,10 @@ def test_files_that_are_not_models(tmp_path):
         Tagger.load(tmp_path / "absent")
 
 
-def test_changed_bytes_give_an_error_or_a_working_model(tmp_path):
-    whole, generator, refused = VERSION_1.read_bytes(), random.Random(0), 0
-    for _ in range(300):
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+def test_changed_bytes_give_an_error_or_a_working_model(tmp_path, path):
+    whole, generator, refused = path.read_bytes(), random.Random(0), 0
+    for _ in range(200):
         data = bytearray(whole)
         data[generator.randrange(generator.choice([1000, len(data)]))] ^= 1 << generator.randrange(
             8
@@ -129,7 +222,7 @@ def test_changed_bytes_give_an_error_or_a_working_model(tmp_path):
             assert "model" in str(error)
         else:
             assert set(tagger.tag([["Port", "Nolu"]])[0]) <= set(tagger.labels)
-    assert 0 < refused < 300
+    assert 0 < refused < 200
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tagger, tmp_path, monkeypatch):

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from crf_torch.data.columns import format_columns, parse_columns, read_columns
+from crf_torch.data.columns import format_columns, parse_columns
+from crf_torch.data.formats import read_corpus
 
 pytestmark = pytest.mark.usefixtures("either_backend")
 
@@ -46,18 +47,18 @@ AS_SAVED = {
 
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
-    assert rows(read_columns(saved(tmp_path, AS_SAVED[form]))) == ROWS
+    assert rows(read_corpus(saved(tmp_path, AS_SAVED[form]))) == ROWS
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-8-sig"])
 def test_named_encodings(tmp_path, encoding):
-    assert rows(read_columns(saved(tmp_path, CLEAN.encode(encoding)), encoding)) == ROWS
+    assert rows(read_corpus(saved(tmp_path, CLEAN.encode(encoding)), encoding=encoding)) == ROWS
 
 
 def test_gzip_and_standard_input(tmp_path, monkeypatch):
-    assert rows(read_columns(saved(tmp_path, gzip.compress(CLEAN.encode()), "a.txt.gz"))) == ROWS
+    assert rows(read_corpus(saved(tmp_path, gzip.compress(CLEAN.encode()), "a.txt.gz"))) == ROWS
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode())))
-    assert rows(read_columns("-")) == ROWS
+    assert rows(read_corpus("-")) == ROWS
 
 
 @pytest.mark.parametrize("space", "\u00a0\u3000\u2028\x85\x0b\x0c\x1c")
@@ -67,7 +68,7 @@ def test_other_spaces_are_text(space):
 
 
 def test_a_byte_order_mark_that_is_a_whole_cell_is_a_token(tmp_path):
-    assert rows(read_columns(saved(tmp_path, "a X\n\ufeff Y\n"))) == [[("a", "X"), ("\ufeff", "Y")]]
+    assert rows(read_corpus(saved(tmp_path, "a X\n\ufeff Y\n"))) == [[("a", "X"), ("\ufeff", "Y")]]
 
 
 def test_the_column_limit():
@@ -82,7 +83,7 @@ def test_docstart_is_special_only_in_the_first_column():
 
 def test_a_long_line_is_read_whole(tmp_path):
     word = "é" * 100_000
-    corpus = read_columns(saved(tmp_path, f"a X\n{word} Y\nb Z\n"))
+    corpus = read_corpus(saved(tmp_path, f"a X\n{word} Y\nb Z\n"))
     assert rows(corpus) == [[("a", "X"), (word, "Y"), ("b", "Z")]]
 
 
@@ -105,19 +106,19 @@ def test_a_file_without_tokens(text):
 )
 def test_errors_name_file_line_and_mend(tmp_path, data, message):
     with pytest.raises(ValueError, match=f"data.txt, {message}"):
-        read_columns(saved(tmp_path, data))
+        read_corpus(saved(tmp_path, data))
 
 
 @pytest.mark.parametrize("data", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-10]])
 def test_a_broken_gzip_file(tmp_path, data):
     with pytest.raises(ValueError, match="a.gz: not a whole gzip file"):
-        read_columns(saved(tmp_path, data, "a.gz"))
+        read_corpus(saved(tmp_path, data, "a.gz"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-9", "hex"])
 def test_an_unknown_encoding(tmp_path, encoding):
     with pytest.raises(ValueError, match=f"'{encoding}' is not a text encoding"):
-        read_columns(saved(tmp_path, CLEAN), encoding)
+        read_corpus(saved(tmp_path, CLEAN), encoding=encoding)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from crf_torch import _native
-from crf_torch.data.columns import read_columns
 from crf_torch.data.expansion import collect_attributes, find_attributes, spell_attributes
+from crf_torch.data.formats import read_corpus
 from crf_torch.data.lists import from_lists
 from crf_torch.data.strings import Strings
 from crf_torch.data.template import parse_template
@@ -73,7 +73,7 @@ def test_the_dictionary_is_the_one_that_crfpp_builds(either_backend, data_dir):
         pytest.skip("needs a model trained by CRF++")
     blocks = gzip.decompress((folder / "model.txt.gz").read_bytes()).decode().split("\n\n")
     keys = [line.split(" ", 1)[1] for line in blocks[3].split("\n")]
-    corpus = read_columns(folder / "train.txt")
+    corpus = read_corpus(folder / "train.txt")
     _, dictionary = collect_attributes(parse_template(blocks[2]), corpus)
     assert sorted(dictionary.tolist()) == sorted(key for key in keys if key != "B")
 

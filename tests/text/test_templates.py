@@ -4,7 +4,7 @@ import pytest
 
 from crf_torch.data.expansion import spell_attributes
 from crf_torch.data.lists import from_lists
-from crf_torch.data.presets import resolve_template
+from crf_torch.data.presets import _SPELLING_TESTS, resolve_template
 from crf_torch.data.template import MAX_RULES, parse_template
 
 CLEAN = "# words\nU0:%x[0,0]\n\nU1:%x[-1,0]/%x[0,1]\nB\n"
@@ -133,6 +133,19 @@ def test_an_unknown_name_lists_the_presets():
         resolve_template("conll", 2)
 
 
-def test_the_conll2000_preset_is_the_usual_template(data_dir):
-    usual = resolve_template(data_dir / "conll2000" / "states.template", 2)
-    assert resolve_template("conll2000", 2).text == usual.text
+def test_the_jnlpba_preset_has_only_the_spelling_tests_that_hold():
+    template = resolve_template("jnlpba", 1)
+    assert (len(template.rules), template.has_transitions) == (2 * (10 + 18 * 7), False)
+    tests = list(_SPELLING_TESTS)
+    for word, expected in {
+        "IL-2": {"initial capital", "has a digit", "alphanumeric", "has a dash"},
+        "Beta": {tests[0], tests[1], "letters only", tests[15], "has a Greek letter's name"},
+        "-0.5": {"has a digit", "real number", "has a dash", "starts with a dash"},
+        "12": {"has a digit", "two digits", "natural number"},
+        "(": {"punctuation"},
+    }.items():
+        (attributes,) = spell_attributes(template, from_lists([[word]]))
+        lines = [int(name[1:].split(":")[0]) for name in attributes]
+        assert lines[:10] == list(range(10))
+        assert {tests[(line - 10) // 7] for line in lines[10:]} == expected
+        assert len(lines) == 10 + 3 * len(expected)  # alone, and in the two pairs
