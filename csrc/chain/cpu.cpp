@@ -20,9 +20,7 @@ ValuesAndGradients forward_backward(Tensor emissions, Tensor transitions, Option
     std::vector<double> values(inputs.layout.sequences);
     ForwardBackward<Scalar>().run(problem, outputs.gradients<Scalar>(), values.data(),
                                   OnThreadPool::threads(), OnThreadPool{});
-    if (reduce) values = {std::accumulate(values.begin(), values.end(), 0.0)};
-    std::transform(values.begin(), values.end(), pointer<Scalar>(outputs.values),
-                   [&](double value) { return factor * value + 0.0; });  // + 0.0: never -0
+    outputs.report_from_host<Scalar>(std::move(values));
     return outputs.tuple();
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 #include <tuple>
 
 #include "chain/problem.h"
@@ -114,7 +115,8 @@ class Outputs {
           int64_t wanted)
       : values(inputs.allocate(reduce ? Shape{} : Shape{inputs.layout.sequences})),
         weights_(checked(weights, "weights", inputs.dtype, {inputs.layout.sequences}, values)),
-        factor_(factor) {
+        factor_(factor),
+        reduce_(reduce) {
     require(wanted >= kValuesOnly && wanted <= kAllGradients, "wanted must be 0, 1 or 2, got ",
             wanted);
     if (wanted >= kEmissionGradient) emissions_ = inputs.allocate(shape_of(inputs.emissions));
@@ -130,11 +132,20 @@ class Outputs {
             pointer<Scalar>(end_),       pointer<Scalar>(weights_),     Scalar(factor_)};
   }
 
+  // Fills `values`, if they are in host memory, from those of the sequences.
+  template <class Scalar>
+  void report_from_host(std::vector<double> each) const {
+    if (reduce_) each = {std::accumulate(each.begin(), each.end(), 0.0)};
+    std::transform(each.begin(), each.end(), pointer<Scalar>(values),
+                   [&](double value) { return factor_ * value + 0.0; });  // + 0.0: never -0
+  }
+
   ValuesAndGradients tuple() const { return {values, emissions_, transitions_, start_, end_}; }
 
  private:
   OptionalTensor weights_, emissions_, transitions_, start_, end_;
   double factor_;
+  bool reduce_;
 };
 
 template <class Scalar>

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/dual.h"
 #include "core/layout.h"
 
 namespace crf::chain {
@@ -18,19 +19,21 @@ enum class Storage { scalar, float16, bfloat16 };
 
 // score(path) = start[first] + sum of emissions + sum of transitions[from, to] + end[last],
 // over the live positions: those that neither the mask nor an ignored tag removes.
-template <class Scalar>
+// Number is float or double, or for forward-backward a Dual of either.
+template <class Number>
 struct Problem {
   Layout layout;
   int labels = 0;
   const void* emissions = nullptr;  // [tokens, row_stride]
   int64_t row_stride = 0;           // >= labels; also that of Gradients::emissions
   Storage storage = Storage::scalar;
-  const Scalar* transitions = nullptr;  // [labels, labels], or [matrices(), labels, labels]
-  bool per_position = false;            // not with a time-major layout
-  const Scalar* start = nullptr;        // [labels], optional
-  const Scalar* end = nullptr;          // [labels], optional
-  const uint8_t* mask = nullptr;        // [tokens], optional
-  const int64_t* tags = nullptr;        // [tokens], optional
+  Input<Number> transitions{};    // [labels, labels], or [matrices(), labels, labels]
+  bool per_position = false;      // not with a time-major layout
+  Input<Number> start{};          // [labels], optional
+  Input<Number> end{};            // [labels], optional
+  const uint8_t* mask = nullptr;  // [tokens], optional
+  const int64_t* tags = nullptr;  // [tokens], optional
+  const Plain<Number>* emission_tangents = nullptr;  // of dual numbers; never in 16 bits
 
   CRF_HOST_DEVICE bool is_live(int64_t token) const {
     return (!mask || mask[token]) && (!tags || tags[token] != kIgnoredTag);
@@ -45,7 +48,7 @@ struct Problem {
   CRF_HOST_DEVICE int64_t matrix_offset(int64_t sequence, int64_t token) const {
     return per_position ? (layout.offsets ? token : token - sequence - 1) * labels * labels : 0;
   }
-  CRF_HOST_DEVICE const Scalar* matrix_into(int64_t sequence, int64_t token) const {
+  CRF_HOST_DEVICE Input<Number> matrix_into(int64_t sequence, int64_t token) const {
     return transitions + matrix_offset(sequence, token);
   }
 };
@@ -54,12 +57,14 @@ struct Problem {
 // These are the gradients of sum(factor * weights[b] * value[b]). They are overwritten, except for
 // the columns of a row past `labels`. A sequence whose value is -inf adds nothing; one whose value
 // is NaN has NaN at its live emissions and adds nothing elsewhere.
-template <class Scalar>
+template <class Number>
 struct Gradients {
-  Scalar* emissions = nullptr;    // null: values only, unless there are no tokens
-  Scalar* transitions = nullptr;  // optional, as are start and end; they need emissions
-  Scalar* start = nullptr;
-  Scalar* end = nullptr;
+  using Scalar = Plain<Number>;
+
+  Pointer<Number> emissions{};    // null: values only, unless there are no tokens
+  Pointer<Number> transitions{};  // optional, as are start and end; they need emissions
+  Pointer<Number> start{};
+  Pointer<Number> end{};
   const Scalar* weights = nullptr;  // [sequences], optional
   Scalar factor = 1;
 
@@ -81,6 +86,13 @@ CRF_HOST_DEVICE double sequence_value(bool has_tags, double gold, double log_z) 
   if (!has_tags || log_z != log_z) return log_z;
   if (gold == -kInfinity<double>) return gold;
   return gold > log_z ? 0 : gold - log_z;
+}
+
+// The tangent of -inf is 0, and that of NaN is NaN.
+CRF_HOST_DEVICE Dual<double> sequence_value(bool has_tags, Dual<double> gold, Dual<double> log_z) {
+  const double value = sequence_value(has_tags, gold.value, log_z.value);
+  if (!std::isfinite(value)) return {value, value != value ? value : 0};
+  return {value, has_tags ? gold.tangent - log_z.tangent : log_z.tangent};
 }
 
 // The rescaled recursion is trusted only while every label's incoming mass stays above this floor.

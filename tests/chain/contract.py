@@ -124,6 +124,15 @@ def assert_gradients(problem, actual, expected, weights, what):
         assert_close(actual[name], expected[name], tolerance, f"{what}: gradient of {name}")
 
 
+def assert_tangents(problem, slopes, products, weights, tagged):
+    """The tangents of the likelihoods or of log Z, and those of their weighted gradients."""
+    expected = problem.likelihood_tangents if tagged else problem.log_z_tangents
+    tolerance = probability_tolerance(problem) * problem.live.shape[1]
+    assert_close(slopes, expected, tolerance, "tangents of the values")
+    signed = -weights * (problem.log_likelihood > -INF) if tagged else weights
+    assert_gradients(problem, products, problem.hessian_products(signed), weights, "tangents")
+
+
 def uneven_weights(problem):
     """Upstream gradients of both signs, and a zero."""
     cycle = torch.tensor([1.5, -0.75, 2.0, 0.25, 0.0, -1.0, 0.5], dtype=torch.float64)

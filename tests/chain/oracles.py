@@ -1,8 +1,8 @@
 """Two independent solvers for one unmasked sequence. Neither imports torch or the package.
 
 Both take float64 arrays: `nodes` [L, K], which include the start and end scores, `edges`
-[L-1, K, K], and a `probe` [L, K]. The covariances are with the sum of the probe along a path,
-which makes them the gradient of sum(probe * marginals).
+[L-1, K, K], and a probe of each shape. The covariances are with the sum of the probes along a
+path, which makes them the Hessian of log Z times the probes.
 """
 
 import itertools
@@ -31,10 +31,11 @@ def _blank(log_z, best_path, nodes, edges):
     return Solution(log_z, best_path, *(np.zeros(a.shape) for a in (nodes, edges, nodes, edges)))
 
 
-def by_enumeration(nodes, edges, probe):
+def by_enumeration(nodes, edges, probe, edge_probe):
     """Visits every path."""
     length, labels = nodes.shape
-    node_list, edge_list, probe_list = nodes.tolist(), edges.tolist(), probe.tolist()
+    node_list, edge_list = nodes.tolist(), edges.tolist()
+    probe_lists = probe.tolist(), edge_probe.tolist()
     paths = [path[::-1] for path in itertools.product(range(labels), repeat=length)]
     scores = [math.fsum(path_terms(node_list, edge_list, path)) for path in paths]
     best = max(scores)
@@ -43,7 +44,7 @@ def by_enumeration(nodes, edges, probe):
 
     masses = [math.exp(score - best) for score in scores]
     total = math.fsum(masses)
-    probes = [math.fsum(probe_list[t][tag] for t, tag in enumerate(path)) for path in paths]
+    probes = [math.fsum(path_terms(*probe_lists, path)) for path in paths]
     mean = math.fsum(mass * value for mass, value in zip(masses, probes, strict=True)) / total
     solution = _blank(best + math.log(total), paths[scores.index(best)], nodes, edges)
     for path, mass, value in zip(paths, masses, probes, strict=True):
@@ -77,7 +78,7 @@ def _best_path(nodes, edges):
     return tuple(reversed(path))
 
 
-def by_recursion(nodes, edges, probe):
+def by_recursion(nodes, edges, probe, edge_probe):
     """Filters forward in log space, then follows P(previous tag | tag) back from the end."""
     length = len(nodes)
     if length == 0:
@@ -94,7 +95,7 @@ def by_recursion(nodes, edges, probe):
             incoming, conditional = _normalise(alpha[:, None] + edges[t])
             alpha = incoming + nodes[t + 1]
             previous.append(conditional)
-            behind[t + 1] += behind[t] @ conditional
+            behind[t + 1] += behind[t] @ conditional + (conditional * edge_probe[t]).sum(axis=0)
     rest, marginal = _normalise(alpha)
     solution = _blank(math.fsum([*shifts, rest]), _best_path(nodes, edges), nodes, edges)
 
@@ -106,7 +107,9 @@ def by_recursion(nodes, edges, probe):
         solution.node_covariances[t] = marginal * behind[t] + ahead
         if t > 0:
             pairs = previous[t - 1] * marginal
-            pairs_ahead = previous[t - 1] * (ahead + marginal * probe[t])
+            pairs_ahead = (
+                previous[t - 1] * (ahead + marginal * probe[t]) + pairs * edge_probe[t - 1]
+            )
             solution.edge_marginals[t - 1] = pairs
             solution.edge_covariances[t - 1] = pairs * behind[t - 1][:, None] + pairs_ahead
             marginal, ahead = pairs.sum(axis=1), pairs_ahead.sum(axis=1)

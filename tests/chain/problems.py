@@ -22,6 +22,7 @@ class Row(NamedTuple):
     nodes: np.ndarray
     edges: np.ndarray
     probe: np.ndarray
+    edge_probe: np.ndarray
 
     def terms(self, padded_tags):
         return oracles.path_terms(self.nodes, self.edges, padded_tags[self.positions].tolist())
@@ -38,6 +39,8 @@ class Problem:
     mask: torch.Tensor | None = None
     tags: torch.Tensor | None = None
     exact: bool = False  # Sums of scores don't round, so ties are exact.
+    moving: tuple = ("emissions",)  # The scores whose direction is not 0.
+    drift: float = 0.0  # The mean of those directions.
 
     @property
     def scores(self):
@@ -55,28 +58,49 @@ class Problem:
         tensor[index] = value
         return replace(self, **{name: tensor})
 
+    @cache  # noqa: B019
+    def along(self, moving):
+        return replace(self, moving=moving)
+
     @cached_property
+    def directions(self):
+        """A tangent for each score, exact in every dtype."""
+        rng = np.random.default_rng(0)
+        return {
+            name: torch.from_numpy(rng.integers(-8, 9, score.shape) / 8 + self.drift)
+            * (name in self.moving)
+            for name, score in self.scores.items()
+        }
+
+    def directions_with_junk(self, dtype):
+        """NaN wherever a score is barred, or is junk itself."""
+        return {
+            name: self.directions[name].to(dtype).masked_fill(~score.isfinite(), math.nan)
+            for name, score in self.scores.items()
+        }
+
+    @property
     def probe(self):
-        """Upstream weights for the marginals, exact in every dtype."""
-        values = np.random.default_rng(0).integers(-8, 9, self.emissions.shape) / 8
-        return torch.from_numpy(values)
+        """Upstream weights for the marginals."""
+        return self.directions["emissions"]
 
     @cached_property
     def rows(self):
+        def nodes_and_edges(tensors, b, positions):
+            nodes = tensors["emissions"][b, positions]
+            nodes[:1] += tensors.get("start", 0)
+            nodes[-1:] += tensors.get("end", 0)
+            matrices = tensors["transitions"]
+            if matrices.ndim == 4:
+                return nodes, matrices[b, positions[1:] - 1]
+            return nodes, np.broadcast_to(matrices, (len(nodes[1:]), *matrices.shape))
+
         scores = {name: score.double().numpy() for name, score in self.scores.items()}
-        labels = self.emissions.shape[2]
-        rows = []
-        for b, live in enumerate(self.live.numpy()):
-            positions = np.flatnonzero(live)
-            nodes = scores["emissions"][b, positions]
-            nodes[:1] += scores.get("start", 0)
-            nodes[-1:] += scores.get("end", 0)
-            if self.transitions.dim() == 4:
-                edges = scores["transitions"][b, positions[1:] - 1]
-            else:
-                edges = np.broadcast_to(scores["transitions"], (len(nodes[1:]), labels, labels))
-            rows.append(Row(positions, nodes, edges, self.probe.numpy()[b, positions]))
-        return rows
+        directions = {name: direction.numpy() for name, direction in self.directions.items()}
+        return [
+            Row(at, *nodes_and_edges(scores, b, at), *nodes_and_edges(directions, b, at))
+            for b, at in enumerate(map(np.flatnonzero, self.live.numpy()))
+        ]
 
     @cached_property
     def solutions(self):
@@ -124,10 +148,27 @@ class Problem:
             [(s.node_marginals, s.edge_marginals) for s in self.solutions], weights
         )
 
-    def marginal_gradients(self):
-        """The gradients of sum(probe * marginals)."""
+    @cached_property
+    def log_z_tangents(self):
+        means = [
+            (s.node_marginals * row.probe).sum() + (s.edge_marginals * row.edge_probe).sum()
+            for row, s in zip(self.rows, self.solutions, strict=True)
+        ]
+        return torch.tensor(means, dtype=torch.float64)
+
+    @cached_property
+    def likelihood_tangents(self):
+        gold = replace(self, **self.directions).path_scores(self.tags)
+        return torch.where(self.log_likelihood > -INF, gold - self.log_z_tangents, 0)
+
+    def hessian_products(self, weights):
+        """The tangents of log_z_gradients(weights)."""
         parts = [(s.node_covariances, s.edge_covariances) for s in self.solutions]
-        return self._by_score(parts, torch.ones(len(parts)))
+        return self._by_score(parts, weights)
+
+    def marginal_gradients(self):
+        """The gradients of sum(probe * marginals), if only the emissions move."""
+        return self.hessian_products(torch.ones(len(self.rows)))
 
     def path_gradients(self, tags, weights):
         """How often the paths use each score. An impossible path counts for nothing."""

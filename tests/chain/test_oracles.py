@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from . import oracles
-from .problems import INF, Problem, comeback_problem, random_problem
+from .problems import INF, SCORES, Problem, comeback_problem, random_problem
 
 KINDS = {
     "plain": {},
@@ -25,7 +25,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_recursion_matches_enumeration(kind):
     for labels in (1, 2, 3):
-        for row in random_problem(12, 5, labels, **KINDS[kind]).rows:
+        for row in random_problem(12, 5, labels, **KINDS[kind]).along(SCORES).rows:
             expected, actual = oracles.by_enumeration(*row[1:]), oracles.by_recursion(*row[1:])
             assert actual.log_z == pytest.approx(expected.log_z, rel=1e-13, abs=1e-13)
             if kind != "soft_bars":
@@ -62,6 +62,25 @@ def test_gradients_match_finite_differences(per_position):
         for value, gradients in cases:
             slope = (value(above) - value(below)).item() / (2 * step)
             assert (gradients[name] * direction).sum().item() == pytest.approx(slope, abs=1e-7)
+
+
+@pytest.mark.parametrize("per_position", [False, True])
+def test_tangents_match_finite_differences(per_position):
+    problem = random_problem(4, 4, 3, torch.float64, per_position=per_position).along(SCORES)
+    weights, step = torch.tensor([1.0, -2.0, 3.0, 0.5]).double(), 1e-5
+    above, below = (
+        replace(problem, **{n: problem.scores[n] + s * problem.directions[n] for n in SCORES})
+        for s in (step, -step)
+    )
+
+    def assert_slope(value, expected):
+        slope = (value(above) - value(below)) / (2 * step)
+        torch.testing.assert_close(slope, expected, rtol=0, atol=1e-7)
+
+    assert_slope(lambda p: p.log_z, problem.log_z_tangents)
+    assert_slope(lambda p: p.log_likelihood, problem.likelihood_tangents)
+    for name, product in problem.hessian_products(weights).items():
+        assert_slope(lambda p, name=name: p.log_z_gradients(weights)[name], product)
 
 
 def test_generators_make_the_inputs_that_they_promise():

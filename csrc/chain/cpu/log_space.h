@@ -12,55 +12,62 @@
 
 namespace crf::chain::cpu {
 
-template <class Scalar>
+template <class Number>
 class LogSpace {
-  using V = Vector<double>;
+  using Real = Wide<Number>;
+  using Row = Pointer<Real>;
+  using V = Vector<Real>;
   static constexpr int kStep = kLanes<double>;
 
  public:
-  LogSpace(const Problem<Scalar>& problem, const Sequence& sequence, Buffer<double>& memory)
+  LogSpace(const Problem<Number>& problem, const Sequence& sequence, Buffer<double>& memory)
       : problem_(problem), sequence_(sequence), width_{problem.labels} {
-    rows_ = memory.reserve((3 * sequence.length + 2) * width_.padded());
+    rows_ = reserve_numbers<Real>(memory, (3 * sequence.length + 2) * width_.padded());
   }
 
   // Returns log Z.
-  double forward() {
+  Real forward() {
     const int labels = width_.labels;
     double log_z = 0;
     for (int64_t t = 0; t < sequence_.length; ++t) {
       if (t > 0) collect(t);
-      const Scalar* emissions = emission_row(problem_, sequence_.tokens[t]);
-      const Scalar* start = t == 0 ? problem_.start : nullptr;
-      const Scalar* end = t == sequence_.length - 1 ? problem_.end : nullptr;
-      double* alpha = alphas(t);
+      const Input<Number> emissions = emission_row(problem_, sequence_.tokens[t]);
+      const bool starts = t == 0 && problem_.start;
+      const bool ends = t == sequence_.length - 1 && problem_.end;
       for (int j = 0; j < labels; ++j) {
-        alpha[j] = double(emissions[j]) + (start ? start[j] : 0) + (end ? end[j] : 0);
-        if (t > 0) alpha[j] += peaks(t)[j] + std::log(totals(t)[j]);
+        Real score = Real(emissions[j]);
+        if (starts) score += problem_.start[j];
+        if (ends) score += problem_.end[j];
+        if (t > 0) score += logarithm(totals(t)[j]) + peaks(t)[j];
+        put(alphas(t) + j, score);
       }
-      std::fill(alpha + labels, alpha + width_.padded(), -kInfinity<double>);
+      for (int j = labels; j < width_.padded(); ++j) {
+        put(alphas(t) + j, constant<Real>(-kInfinity<double>));
+      }
+      double* alpha = value_of(alphas(t));
       const double top = finite_or_zero(width_.max(alpha))[0];
       for (int j = 0; j < labels; ++j) alpha[j] -= top;
       log_z += top;
     }
-    double* marginals = scratch(0);
+    const Row marginals = scratch(0);
     for (int j = 0; j < width_.padded(); j += kStep) {
       simd::store(marginals + j, simd::exp(simd::load(alphas(sequence_.length - 1) + j)));
     }
-    return log_z + std::log(width_.sum(marginals));
+    return logarithm(width_.sum(marginals)) + log_z;
   }
 
   // After a forward pass that gave a finite log Z.
-  void backward(Scalar weight, const MarginalSink<Scalar>& sink) {
+  void backward(double weight, const MarginalSink<Number>& sink) {
     const int labels = width_.labels;
-    double *marginals = scratch(0), *flow = scratch(1);
+    const Row marginals = scratch(0), flow = scratch(1);
     for (int64_t t = sequence_.length - 1;; --t) {
-      const double scale = weight / width_.sum(marginals);
-      Scalar* out = sink.states + sequence_.tokens[t] * problem_.row_stride;
-      for (int j = 0; j < labels; ++j) out[j] = marginals[j] * scale;
+      const Real scale = reciprocal(width_.sum(marginals)) * weight;
+      const Pointer<Number> out = sink.states + sequence_.tokens[t] * problem_.row_stride;
+      for (int j = 0; j < labels; ++j) put(out + j, marginals[j] * scale);
       if (t == 0) return;
 
       for (int j = 0; j < width_.padded(); ++j) {
-        flow[j] = marginals[j] > 0 ? marginals[j] / totals(t)[j] : 0;
+        put(flow + j, value_of(marginals[j]) > 0 ? marginals[j] / totals(t)[j] : Real{});
       }
       const int64_t offset = problem_.matrix_offset(sequence_.index, sequence_.tokens[t]);
       for (int64_t i = 0; i < labels; ++i) {
@@ -71,44 +78,48 @@ class LogSpace {
           sum += pairs;
           if (sink.pairs) simd::add_widened(sink.pairs + i * sink.pair_stride + j, pairs * scale);
           for (int n = 0; sink.edges && n < std::min(kStep, labels - j); ++n) {
-            sink.edges[offset + i * labels + j + n] = pairs[n] * scale;
+            put(sink.edges + (offset + i * labels + j + n), simd::lane(pairs, n) * scale);
           }
         }
-        marginals[i] = simd::sum_across(sum)[0];
+        put(marginals + i, simd::total(sum));
       }
     }
   }
 
  private:
-  double* scratch(int n) const { return rows_ + n * width_.padded(); }
-  double* alphas(int64_t t) const { return rows_ + (3 * t + 2) * width_.padded(); }
-  double* peaks(int64_t t) const { return alphas(t) + width_.padded(); }
-  double* totals(int64_t t) const { return peaks(t) + width_.padded(); }
+  Row scratch(int n) const { return rows_ + n * width_.padded(); }
+  Row alphas(int64_t t) const { return rows_ + (3 * t + 2) * width_.padded(); }
+  double* peaks(int64_t t) const { return value_of(alphas(t)) + width_.padded(); }
+  Row totals(int64_t t) const { return alphas(t) + 2 * width_.padded(); }
 
   // alpha_{t-1}[i] + transitions[i, j...]
   CRF_INLINE V arriving(int64_t t, int64_t i, int j) const {
-    const Scalar* row = matrix_into(problem_, sequence_, t) + i * width_.labels + j;
-    const auto scores = simd::load_first(row, width_.labels - j, -kInfinity<Scalar>);
-    V wide;
-    for (int n = 0; n < kStep; ++n) wide[n] = scores[n];
-    return alphas(t - 1)[i] + wide;
+    const Input<Number> row = matrix_into(problem_, sequence_, t) + i * width_.labels;
+    const auto widen = [](auto narrow) CRF_INLINE_LAMBDA {
+      Vector<double> wide;
+      for (int n = 0; n < kStep; ++n) wide[n] = narrow[n];
+      return wide;
+    };
+    const auto scores = Width<Plain<Number>>{width_.labels}.scores(row, j);
+    return simd::by_parts(widen, scores) + alphas(t - 1)[i];
   }
 
   void collect(int64_t t) const {
     for (int j = 0; j < width_.padded(); j += kStep) {
-      V peak = arriving(t, 0, j), total{};
-      for (int i = 1; i < width_.labels; ++i) peak = simd::max(arriving(t, i, j), peak);
+      Vector<double> peak = value_of(arriving(t, 0, j));
+      for (int i = 1; i < width_.labels; ++i) peak = simd::max(value_of(arriving(t, i, j)), peak);
       peak = finite_or_zero(peak);
+      V total{};
       for (int i = 0; i < width_.labels; ++i) total += simd::exp(arriving(t, i, j) - peak);
       simd::store(peaks(t) + j, peak);
       simd::store(totals(t) + j, total);
     }
   }
 
-  const Problem<Scalar>& problem_;
+  const Problem<Number>& problem_;
   const Sequence sequence_;
   const Width<double> width_;
-  double* rows_;
+  Row rows_;
 };
 
 }  // namespace crf::chain::cpu

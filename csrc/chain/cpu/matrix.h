@@ -4,8 +4,7 @@
 #include <algorithm>
 
 #include "chain/problem.h"
-#include "core/buffer.h"
-#include "core/simd.h"
+#include "core/dual_simd.h"
 
 namespace crf::chain::cpu {
 
@@ -13,7 +12,10 @@ using simd::kLanes;
 using simd::Vector;
 
 // A tile is up to kGroup rows (sequences that advance together) by kPanel vectors of labels.
+// Dual numbers take twice the registers.
 inline constexpr int kGroup = 4;
+template <class Number>
+inline constexpr int kGroupOf = kIsDual<Number> ? kGroup / 2 : kGroup;
 inline constexpr int kPanel = simd::kRegisters == 32 ? 4 : 3;
 
 struct SumProduct {
@@ -24,6 +26,10 @@ struct SumProduct {
   template <class V>
   static CRF_INLINE V multiply(V a, V b) {
     return a * b;
+  }
+  template <class V>
+  static CRF_INLINE V accumulate(V sum, V a, V b) {
+    return multiply_add(a, b, sum);
   }
 };
 
@@ -42,6 +48,10 @@ struct MaxPlus {
     return a + b;
 #endif
   }
+  template <class V>
+  static CRF_INLINE V accumulate(V sum, V a, V b) {
+    return add(sum, multiply(a, b));
+  }
 };
 
 // A maximum that is safe to subtract even where every score is -inf.
@@ -50,17 +60,20 @@ CRF_INLINE V finite_or_zero(V top) {
   return top == -kInfinity<simd::ElementOf<V>> ? V{} : top;
 }
 
+template <class Number>
+using FactorPointer = std::conditional_t<kIsDual<Number>, Pointer<Number>, const Number*>;
+
 // Element (row, k) is data[row * row_step + k * depth_step].
-template <class Scalar>
+template <class Number>
 struct LeftFactor {
-  const Scalar* data;
+  FactorPointer<Number> data;
   int64_t row_step, depth_step;
 };
 
 // Row k of panel p starts at data[p * panel_step + k * depth_step].
-template <class Scalar>
+template <class Number>
 struct RightFactor {
-  const Scalar* data;
+  FactorPointer<Number> data;
   int64_t panel_step, depth_step;
 };
 
@@ -84,15 +97,24 @@ struct Width {
     return simd::max_across(top);
   }
 
-  CRF_INLINE Scalar sum(const Scalar* row) const {
-    Vector<Scalar> total = simd::load(row);
+  template <class Array>
+  CRF_INLINE auto sum(Array row) const {
+    auto total = simd::load(row);
     for (int j = kLanes<Scalar>; j < padded(); j += kLanes<Scalar>) total += simd::load(row + j);
-    return simd::sum_across(total)[0];
+    return simd::total(total);
   }
 
   // Scores from a row that has no padding.
-  CRF_INLINE Vector<Scalar> scores(const Scalar* row, int j) const {
+  template <class Array>
+  CRF_INLINE auto scores(Array row, int j) const {
     return simd::load_first(row + j, labels - j, -kInfinity<Scalar>);
+  }
+
+  // The vector at column j, with `fill` in the lanes past the labels.
+  CRF_INLINE Vector<Scalar> padded_with(Scalar fill, Vector<Scalar> vector, int j) const {
+    Vector<Scalar> lanes;
+    for (int n = 0; n < kLanes<Scalar>; ++n) lanes[n] = n;
+    return lanes < Scalar(labels - j) ? vector : simd::broadcast(fill);
   }
 
   CRF_INLINE Vector<Scalar> max_score(const Scalar* row) const {
@@ -142,26 +164,27 @@ CRF_INLINE void with_count(int count, const Body& body) {
 }
 
 // Calls finish(row, v, sum) on each vector of one tile.
-template <class Ring, int Rows, int Vectors, class Scalar, class Finish>
-CRF_INLINE void multiply_tile(LeftFactor<Scalar> left, RightFactor<Scalar> right, int depth,
+template <class Ring, int Rows, int Vectors, class Number, class Finish>
+CRF_INLINE void multiply_tile(LeftFactor<Number> left, RightFactor<Number> right, int depth,
                               int panel, const Finish& finish) {
   // A small tile keeps two sets of sums, so that it does not wait on the latency of one.
-  constexpr int kSets = Rows * Vectors <= 4 ? 2 : 1;
-  Vector<Scalar> sums[kSets][Rows][Vectors];
-  const Scalar* a = left.data;
-  const Scalar* b = right.data + panel * right.panel_step;
+  constexpr int kSets = Rows * Vectors <= (kIsDual<Number> ? simd::kRegisters / 8 : 4) ? 2 : 1;
+  Vector<Number> sums[kSets][Rows][Vectors];
+  auto a = left.data;
+  auto b = right.data + panel * right.panel_step;
   const auto step = [&](auto& set, bool first) CRF_INLINE_LAMBDA {
 #pragma GCC unroll 4
     for (int row = 0; row < Rows; ++row) {
-      const Vector<Scalar> factor = simd::broadcast(a[row * left.row_step]);
+      const Vector<Number> factor = simd::broadcast(a[row * left.row_step]);
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) {
-        const auto term = Ring::multiply(factor, simd::load(b + v * kLanes<Scalar>));
-        set[row][v] = first ? term : Ring::add(set[row][v], term);
+        const Vector<Number> other = simd::load(b + v * kLanes<Plain<Number>>);
+        set[row][v] =
+            first ? Ring::multiply(factor, other) : Ring::accumulate(set[row][v], factor, other);
       }
     }
-    a += left.depth_step;
-    b += right.depth_step;
+    a = a + left.depth_step;
+    b = b + right.depth_step;
   };
   step(sums[0], true);
   if (kSets == 2 && depth > 1) {
@@ -183,30 +206,30 @@ CRF_INLINE void multiply_tile(LeftFactor<Scalar> left, RightFactor<Scalar> right
 }
 
 // Out of line, a full tile has all the registers to itself, and is compiled once for all callers.
-template <class Ring, int Rows, class Scalar>
-__attribute__((noinline)) void multiply_panel(const LeftFactor<Scalar>& left,
-                                              const RightFactor<Scalar>& right, int depth,
-                                              int panel, int vectors, Vector<Scalar>* out) {
+template <class Ring, int Rows, class Number>
+__attribute__((noinline)) void multiply_panel(const LeftFactor<Number>& left,
+                                              const RightFactor<Number>& right, int depth,
+                                              int panel, int vectors, Vector<Number>* out) {
   with_count<kPanel>(vectors, [&](auto count) CRF_INLINE_LAMBDA {
     multiply_tile<Ring, Rows, count>(left, right, depth, panel,
-                                     [&](int row, int v, Vector<Scalar> sum)
+                                     [&](int row, int v, Vector<Number> sum)
                                          CRF_INLINE_LAMBDA { out[v * Rows + row] = sum; });
   });
 }
 
 // Calls finish(row, column, vector) on each vector of left[Rows, depth] * right[depth, width].
-template <class Ring, int Rows, class Scalar, int Fixed, class Finish>
-CRF_INLINE void multiply(LeftFactor<Scalar> left, RightFactor<Scalar> right, int depth,
+template <class Ring, int Rows, class Number, class Scalar, int Fixed, class Finish>
+CRF_INLINE void multiply(LeftFactor<Number> left, RightFactor<Number> right, int depth,
                          Width<Scalar, Fixed> width, const Finish& finish) {
   if constexpr (Fixed > 0) {
     multiply_tile<Ring, Rows, Fixed>(left, right, depth, 0,
-                                     [&](int row, int v, Vector<Scalar> sum) CRF_INLINE_LAMBDA {
+                                     [&](int row, int v, Vector<Number> sum) CRF_INLINE_LAMBDA {
                                        finish(row, v * kLanes<Scalar>, sum);
                                      });
   } else {
     for (int first = 0; first < width.vectors(); first += kPanel) {
       const int vectors = std::min(width.vectors() - first, kPanel);
-      Vector<Scalar> sums[kPanel * Rows];
+      Vector<Number> sums[kPanel * Rows];
       multiply_panel<Ring, Rows>(left, right, depth, first / kPanel, vectors, sums);
       for (int v = 0; v < vectors; ++v) {
 #pragma GCC unroll 4
@@ -220,48 +243,62 @@ CRF_INLINE void multiply(LeftFactor<Scalar> left, RightFactor<Scalar> right, int
 
 // A [labels, labels] matrix without padding. A product reads up to a vector past its end, and its
 // lanes past `labels` are rubbish.
-template <class Scalar>
-CRF_INLINE RightFactor<Scalar> unpadded_factor(const Scalar* matrix, int labels) {
-  return {matrix, kPanel * kLanes<Scalar>, labels};
+template <class Number>
+CRF_INLINE RightFactor<Number> unpadded_factor(FactorPointer<Number> matrix, int labels) {
+  return {matrix, kPanel * kLanes<Plain<Number>>, labels};
 }
 
 // A [labels, labels] matrix stored panel by panel, so that a tile reads it in one stream.
-template <class Scalar>
+template <class Number>
 class PanelMatrix {
+  using Scalar = Plain<Number>;
+
  public:
   void resize(int labels) {
     const Width<Scalar> width{labels};
     labels_ = labels;
     row_step_ = std::min(width.padded(), kColumns);
-    data_.reserve(int64_t(ceil_div(labels, kColumns)) * labels * row_step_);
+    data_ = reserve_numbers<Number>(memory_, ceil_div(labels, kColumns) * row_step_ * labels);
   }
 
   // Elements are contiguous up to the end of a vector.
-  CRF_INLINE Scalar* at(int row, int column) const {
-    const unsigned panel = unsigned(column) / kColumns, rest = unsigned(column) % kColumns;
-    return data_.data() + (int64_t(panel) * labels_ + row) * row_step_ + rest;
-  }
+  CRF_INLINE Pointer<Number> at(int row, int column) const { return data_ + offset(row, column); }
 
-  RightFactor<Scalar> factor() const { return {data_.data(), labels_ * row_step_, row_step_}; }
+  RightFactor<Number> factor() const { return {data_, labels_ * row_step_, row_step_}; }
 
   void assign_transpose(const PanelMatrix& source, Scalar padding) {
-    constexpr int kStep = kLanes<Scalar>;
     resize(source.labels_);
-    for (int i = 0; i < labels_; i += kStep) {
-      for (int j = 0; j < labels_; j += kStep) {
-        Vector<Scalar> block[kStep];
-        for (int n = 0; n < kStep; ++n) {
-          block[n] = i + n < labels_ ? simd::load(source.at(i + n, j)) : simd::broadcast(padding);
-        }
-        simd::transpose(block);
-        for (int n = 0; n < kStep && j + n < labels_; ++n) simd::store(at(j + n, i), block[n]);
-      }
-    }
+    transpose(value_of(source.data_), value_of(data_), padding);
+    if constexpr (kIsDual<Number>) transpose(source.data_.tangent, data_.tangent, 0);
   }
 
  private:
   static constexpr int kColumns = kPanel * kLanes<Scalar>;
-  Buffer<Scalar> data_;
+
+  CRF_INLINE int64_t offset(int row, int column) const {
+    const unsigned panel = unsigned(column) / kColumns, rest = unsigned(column) % kColumns;
+    return (int64_t(panel) * labels_ + row) * row_step_ + rest;
+  }
+
+  void transpose(const Scalar* from, Scalar* to, Scalar padding) const {
+    constexpr int kStep = kLanes<Scalar>;
+    for (int i = 0; i < labels_; i += kStep) {
+      for (int j = 0; j < labels_; j += kStep) {
+        Vector<Scalar> block[kStep];
+        for (int n = 0; n < kStep; ++n) {
+          block[n] =
+              i + n < labels_ ? simd::load(from + offset(i + n, j)) : simd::broadcast(padding);
+        }
+        simd::transpose(block);
+        for (int n = 0; n < kStep && j + n < labels_; ++n) {
+          simd::store(to + offset(j + n, i), block[n]);
+        }
+      }
+    }
+  }
+
+  Buffer<Scalar> memory_;
+  Pointer<Number> data_{};
   int labels_ = 0;
   int64_t row_step_ = 0;
 };

@@ -7,135 +7,77 @@
 // Scaling by a power of two is exact and needs no logarithm, and since r_t comes from the step
 // before, finding it overlaps with the product. The smallest entry of u_{t-1} E is checked against
 // kMassFloor.
+//
+// On dual numbers, the tangent of log u_t is the mean of the direction's sum along the paths so
+// far. It would grow with t, and cancel against that of b_t. So r_t has a tangent too, which takes
+// the mean out every few steps; the means are summed in double for the tangent of log Z.
 #pragma once
 
 #include <numbers>
 
+#include "chain/cpu/exponentials.h"
 #include "chain/cpu/schedule.h"
 
 namespace crf::chain::cpu {
 
-// The exponentials that all sequences share, each taken after subtracting a maximum.
-template <class Scalar>
-class Exponentials {
- public:
-  PanelMatrix<Scalar> matrix, transposed;  // each column of `matrix` peaks at 1
-
-  void prepare(const Problem<Scalar>& problem, int64_t longest, bool for_backward) {
-    const Width<Scalar> width{problem.labels};
-    padded_ = width.padded();
-    std::fill_n(biases_.reserve(4 * padded_), 4 * padded_, Scalar(0));
-    Scalar *first = bias(true, false), *middle = bias(false, false);
-    Scalar *only = bias(true, true), *last = bias(false, true);
-    shift_per_step_ = 0;
-    if (!problem.per_position && longest > 1) {
-      exponentiate_transitions(problem, middle);
-      if (for_backward) transposed.assign_transpose(matrix, 0);
-    }
-    shift_per_sequence_ = subtract_max(problem.start, width, first);
-    shift_per_sequence_ += subtract_max(problem.end, width, last);
-    for (int j = 0; j < padded_; ++j) {
-      only[j] = first[j] + last[j];
-      last[j] += middle[j];
-    }
-  }
-
-  // What is added to a position's emissions: start or the columns' maxima, and end. All <= 0.
-  CRF_INLINE Scalar* bias(bool first, bool last) const {
-    return biases_.data() + (2 * first + last) * padded_;
-  }
-
-  // The maxima taken out of a path of this length.
-  double shift(int64_t length) const {
-    return shift_per_sequence_ + (length > 1 ? (length - 1) * shift_per_step_ : 0);
-  }
-
- private:
-  static double subtract_max(const Scalar* scores, Width<Scalar> width, Scalar* out) {
-    if (!scores) return 0;
-    const Scalar top = width.max_score(scores)[0];
-    for (int j = 0; j < width.labels; ++j) out[j] = scores[j] - top;
-    return top;
-  }
-
-  // A barred or padding column becomes all ones, and its bias of -inf does the barring.
-  void exponentiate_transitions(const Problem<Scalar>& problem, Scalar* peaks) {
-    const Width<Scalar> width{problem.labels};
-    const auto row = [&](int64_t i) { return problem.transitions + i * width.labels; };
-    matrix.resize(width.labels);
-    std::fill_n(peaks, padded_, -kInfinity<Scalar>);
-    for (int i = 0; i < width.labels; ++i) {
-      for (int j = 0; j < padded_; j += kLanes<Scalar>) {
-        simd::store(peaks + j, simd::max(width.scores(row(i), j), simd::load(peaks + j)));
-      }
-    }
-    for (int i = 0; i < width.labels; ++i) {
-      for (int j = 0; j < padded_; j += kLanes<Scalar>) {
-        const Vector<Scalar> scores = width.scores(row(i), j), peak = simd::load(peaks + j);
-        simd::store(matrix.at(i, j), simd::exp(scores == peak ? Vector<Scalar>{} : scores - peak));
-      }
-    }
-    shift_per_step_ = subtract_max(peaks, width, peaks);
-  }
-
-  Buffer<Scalar> biases_;
-  int padded_ = 0;
-  double shift_per_step_ = 0, shift_per_sequence_ = 0;
-};
-
 // Where a sequence's weighted marginals go.
-template <class Scalar>
+template <class Number>
 struct MarginalSink {
-  Scalar* states;  // [tokens, row_stride]; overwritten
-  double* pairs;   // [labels, pair_stride]; added to. For shared transitions; optional
+  Pointer<Number> states;       // [tokens, row_stride]; overwritten
+  Pointer<Wide<Number>> pairs;  // [labels, pair_stride]; added to. For shared transitions; optional
   int pair_stride;
-  Scalar* edges;  // shaped like per-position transitions; overwritten; optional
+  Pointer<Number> edges;  // shaped like per-position transitions; overwritten; optional
 };
 
-// One group's passes. Scalar rows u and w live in the caller's buffers.
-template <class Scalar, int Fixed>
+// One group's passes. The rows u and w live in the caller's buffers.
+template <class Number, int Fixed>
 class Rescaled {
-  using V = Vector<Scalar>;
+  using Scalar = Plain<Number>;
+  using V = Vector<Number>;
   using Integers = Vector<simd::Bits<Scalar>>;
-  static constexpr int kStep = kLanes<Scalar>;
+  static constexpr int kStep = kLanes<Scalar>, kRows = kGroupOf<Number>;
   static constexpr int kMantissa = std::numeric_limits<Scalar>::digits - 1;
   static constexpr int kExponentBias = std::numeric_limits<Scalar>::max_exponent - 1;
 
  public:
-  Rescaled(const Problem<Scalar>& problem, const Exponentials<Scalar>& exponentials, Group group,
-           Width<Scalar, Fixed> width, Buffer<Scalar> (&memory)[3])
+  Rescaled(const Problem<Number>& problem, const Exponentials<Number>& exponentials, Group group,
+           Width<Scalar, Fixed> width, Buffer<Scalar> (&memory)[4])
       : problem_(problem),
         exponentials_(exponentials),
         group_(group),
         width_(width),
         u_(memory[0], group, width.stride()),
         w_(memory[1], group, width.stride()),
-        marginals_(memory[2].reserve(kGroup * width.padded())) {}
+        marginals_(reserve_numbers<Number>(memory[2], kRows * width.padded())),
+        edge_memory_(memory[3]) {}
 
   // log_z[row] is NaN where this recursion cannot be trusted.
-  void forward(double* log_z) {
+  void forward(Wide<Number>* log_z, bool for_backward) {
     const int size = group_.size();
+    double shifts[kRows];
     for (int row = 0; row < size; ++row) {
-      log_z[row] = exponentiate_emissions(row) + exponentials_.shift(group_[row].length);
-      std::copy_n(w_.at(row, 0), width_.padded(), u_.at(row, 0));
+      shifts[row] = exponentiate_emissions(row) + exponentials_.shift(group_[row].length);
+      copy_numbers(w_.at(row, 0), width_.padded(), u_.at(row, 0));
     }
     if (problem_.per_position) {
-      log_z[0] += forward_by_edges();
+      shifts[0] += forward_by_edges(for_backward);
     } else {
       for (int rows = size; rows > 0; --rows) {
-        with_count<kGroup>(rows, [&](auto count) { forward_steps<count>(Stretch(group_, rows)); });
+        with_count<kRows>(rows, [&](auto count) { forward_steps<count>(Stretch(group_, rows)); });
       }
     }
     for (int row = 0; row < size; ++row) {
-      const Scalar mass = width_.sum(u_.at(row, group_[row].length - 1));
-      const bool trusted = mass >= kMassFloor<Scalar> && !underflowed_[row];
-      inverse_mass_[row] = 1 / mass;
-      log_z[row] += trusted ? std::log(double(mass)) + exponents_[row] * std::numbers::ln2 : NAN;
+      const Number mass = width_.sum(u_.at(row, group_[row].length - 1));
+      const bool trusted = value_of(mass) >= kMassFloor<Scalar> && !underflowed_[row];
+      inverse_mass_[row] = reciprocal(mass);
+      log_z[row] = logarithm(Wide<Number>(mass)) + exponents_[row] * std::numbers::ln2 +
+                   (trusted ? shifts[row] : NAN);
+      if constexpr (kIsDual<Number>) log_z[row].tangent += means_[row];
     }
   }
 
-  // Give an untrusted row weight 0: it then writes rubbish to sink.states, and nothing elsewhere.
-  void backward(const Scalar* weights, const MarginalSink<Scalar>& sink) {
+  // Give an untrusted row weight 0: it then writes rubbish to sink.states, and zeros to sink.edges.
+  void backward(const Scalar* weights, const MarginalSink<Number>& sink) {
     const int size = group_.size();
     for (int row = 0; row < size; ++row) {
       const int64_t last = group_[row].length - 1;
@@ -146,7 +88,7 @@ class Rescaled {
     }
     if (problem_.per_position) return backward_by_edges(weights[0], sink);
     for (int rows = 1; rows <= size; ++rows) {
-      with_count<kGroup>(
+      with_count<kRows>(
           rows, [&](auto count) { backward_steps<count>(Stretch(group_, rows), weights, sink); });
     }
     for (int row = 0; row < size; ++row) {
@@ -161,9 +103,9 @@ class Rescaled {
     const auto width = width_;
     double shift = 0;
     for (int64_t t = 0; t < sequence.length; ++t) {
-      const Scalar* scores = emission_row(problem_, sequence.tokens[t]);
-      const Scalar* bias = exponentials_.bias(t == 0, t == sequence.length - 1);
-      const V top = width.max_score(scores);
+      const Input<Number> scores = emission_row(problem_, sequence.tokens[t]);
+      const Pointer<Number> bias = exponentials_.bias(t == 0, t == sequence.length - 1);
+      const Vector<Scalar> top = width.max_score(value_of(scores));
       shift += top[0];
       for (int j = 0; j < width.padded(); j += kStep) {
         simd::store(w_.at(row, t) + j,
@@ -173,11 +115,20 @@ class Rescaled {
     return shift;
   }
 
-  // r_t, in every lane. Its exponent is counted for log Z.
+  // r_t, in every lane. What it takes out is counted for log Z.
   CRF_INLINE V next_scale(int row, int64_t t) {
-    const Integers exponent = Integers(width_.max(u_.at(row, t - 1))) >> kMantissa;
+    const Integers exponent = Integers(width_.max(value_of(u_.at(row, t - 1)))) >> kMantissa;
     exponents_[row] += int64_t(exponent[0]) - kExponentBias;
-    return V((2 * kExponentBias - exponent) << kMantissa);
+    const auto scale = Vector<Scalar>((2 * kExponentBias - exponent) << kMantissa);
+    if constexpr (kIsDual<Number>) {
+      if (t % 4 != 1) return constant<V>(scale);
+      const Number mass = width_.sum(u_.at(row, t - 1));
+      const Scalar mean = mass.tangent / mass.value;
+      means_[row] += mean;
+      return {scale, scale * -mean};
+    } else {
+      return scale;
+    }
   }
 
   // From one vector of u_{t-1} E: u_t, and w_t = e_t r_t.
@@ -189,15 +140,16 @@ class Rescaled {
 
   template <int Rows>
   __attribute__((noinline)) void forward_steps(Stretch stretch) {
-    const RightFactor<Scalar> matrix = exponentials_.matrix.factor();
-    V least[Rows], scale[Rows];
-    for (V& mass : least) mass = simd::broadcast(Scalar(1));
+    const RightFactor<Number> matrix = exponentials_.matrix.factor();
+    Vector<Scalar> least[Rows];
+    V scale[Rows];
+    for (auto& mass : least) mass = simd::broadcast(Scalar(1));
     for (int64_t t = stretch.begin; t < stretch.end; ++t) {
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) scale[row] = next_scale(row, t);
       multiply<SumProduct, Rows>(u_.rows_at(t - 1), matrix, width_.labels, width_,
                                  [&](int row, int j, V incoming) CRF_INLINE_LAMBDA {
-                                   least[row] = simd::min(incoming, least[row]);
+                                   least[row] = simd::min(value_of(incoming), least[row]);
                                    advance(row, t, j, incoming, scale[row]);
                                  });
     }
@@ -212,28 +164,28 @@ class Rescaled {
     simd::store(marginals_ + row * width_.padded() + j, simd::load(u_.at(row, t) + j) * b);
   }
 
-  CRF_INLINE void emit(int row, int64_t t, Scalar weight, const MarginalSink<Scalar>& sink) const {
-    const Scalar* marginals = marginals_ + row * width_.padded();
+  CRF_INLINE void emit(int row, int64_t t, Scalar weight, const MarginalSink<Number>& sink) const {
+    const Pointer<Number> marginals = marginals_ + row * width_.padded();
     if (t % 32 == 31) {  // the marginals sum to 1, which stops rounding from drifting
-      const Scalar correction = 1 / width_.sum(marginals);
+      const Number correction = reciprocal(width_.sum(marginals));
       for (int j = 0; j < width_.padded(); j += kStep) {
         simd::store(w_.at(row, t) + j, simd::load(w_.at(row, t) + j) * correction);
       }
     }
-    Scalar* out = sink.states + group_[row].tokens[t] * problem_.row_stride;
+    const Pointer<Number> out = sink.states + group_[row].tokens[t] * problem_.row_stride;
     for (int j = 0; j < width_.padded(); j += kStep) {
       simd::store_first(out + j, width_.labels - j, simd::load(marginals + j) * weight);
     }
     if (Fixed == 0 && t >= 2) {  // the hardware is slow to foresee rows that run backwards
-      const Scalar* soon = sink.states + group_[row].tokens[t - 2] * problem_.row_stride;
+      const Scalar* soon = value_of(sink.states) + group_[row].tokens[t - 2] * problem_.row_stride;
       for (int j = 0; j < width_.labels; j += 64 / sizeof(Scalar)) __builtin_prefetch(soon + j, 1);
     }
   }
 
   template <int Rows>
   __attribute__((noinline)) void backward_steps(Stretch stretch, const Scalar* weights,
-                                                MarginalSink<Scalar> sink) const {
-    const RightFactor<Scalar> matrix = exponentials_.transposed.factor();
+                                                MarginalSink<Number> sink) const {
+    const RightFactor<Number> matrix = exponentials_.transposed.factor();
     for (int64_t t = stretch.end - 1; t >= stretch.begin; --t) {
       multiply<SumProduct, Rows>(w_.rows_at(t), matrix, width_.labels, width_,
                                  [&](int row, int j, V b)
@@ -245,92 +197,104 @@ class Rescaled {
 
   // pairs += weight * E * (U^T W), in runs short enough for the cache and for Scalar's precision.
   __attribute__((noinline)) void add_pairs(int row, Scalar weight,
-                                           MarginalSink<Scalar> sink) const {
+                                           MarginalSink<Number> sink) const {
     constexpr int64_t kRun = 128;
     for (int64_t t = 1; t < group_[row].length; t += kRun) {
       const int depth = std::min(kRun, group_[row].length - t);
-      const RightFactor<Scalar> after{w_.at(row, t), kPanel * kStep, w_.stride};
+      const RightFactor<Number> after{w_.at(row, t), kPanel * kStep, w_.stride};
       const auto add_rows = [&](auto rows, int i) CRF_INLINE_LAMBDA {
-        const LeftFactor<Scalar> before{u_.at(row, t - 1) + i, 1, u_.stride};
+        const LeftFactor<Number> before{u_.at(row, t - 1) + i, 1, u_.stride};
         multiply<SumProduct, rows>(
             before, after, depth, width_, [&](int n, int j, V sum) CRF_INLINE_LAMBDA {
-              simd::add_widened(sink.pairs + int64_t(i + n) * sink.pair_stride + j,
+              simd::add_widened(sink.pairs + (int64_t(i + n) * sink.pair_stride + j),
                                 sum * simd::load(exponentials_.matrix.at(i + n, j)) * weight);
             });
       };
       int i = 0;
-      for (; i + kGroup <= width_.labels; i += kGroup) {
-        add_rows(std::integral_constant<int, kGroup>{}, i);
+      for (; i + kRows <= width_.labels; i += kRows) {
+        add_rows(std::integral_constant<int, kRows>{}, i);
       }
       for (; i < width_.labels; ++i) add_rows(std::integral_constant<int, 1>{}, i);
     }
   }
 
-  // Per-position transitions have no E to keep: both passes exponentiate each matrix as they go.
-  CRF_INLINE V matrix_peak(const Scalar* matrix) const {
-    const int size = width_.labels * width_.labels;
-    return Width<Scalar>{size}.max_score(matrix);
-  }
-
-  double forward_by_edges() {
-    const int labels = width_.labels;
-    Scalar* incoming = marginals_;
+  // Per-position transitions: E_t is exponentiated as one flat array, less its maximum, and is kept
+  // for the backward pass. Returns the sum of the maxima.
+  __attribute__((noinline)) double forward_by_edges(bool keep) {
+    const Sequence sequence = group_[0];
+    const int labels = width_.labels, size = labels * labels, room = round_up(size, kStep) + kStep;
+    edge_step_ = keep ? room : 0;
+    edges_ = reserve_numbers<Number>(edge_memory_, keep ? room * (sequence.length - 1) : room);
+    Vector<Scalar> least = simd::broadcast(Scalar(1));
     double shift = 0;
-    for (int64_t t = 1; t < group_[0].length; ++t) {
-      const Scalar* matrix = matrix_into(problem_, group_[0], t);
-      const V peak = matrix_peak(matrix), scale = next_scale(0, t);
+    for (int64_t t = 1; t < sequence.length; ++t) {
+      const Input<Number> scores = matrix_into(problem_, sequence, t);
+      const Input<Number> next =
+          matrix_into(problem_, sequence, std::min(t + 1, sequence.length - 1));
+      const Pointer<Number> matrix = edges_ + (t - 1) * edge_step_;
+      const Vector<Scalar> peak = peak_of(value_of(scores), size);
       shift += peak[0];
-      std::fill_n(incoming, width_.padded(), Scalar(0));
-      for (int i = 0; i < labels; ++i) {
-        const Scalar before = u_.at(0, t - 1)[i];
-        for (int j = 0; j < width_.padded(); j += kStep) {
-          const V edges = simd::exp(width_.scores(matrix + i * labels, j) - peak);
-          simd::store(incoming + j, simd::load(incoming + j) + before * edges);
-        }
+      for (int n = 0; n < size; n += kStep) {
+        __builtin_prefetch(value_of(next) + n);
+        simd::store(matrix + n, simd::exp(Width<Scalar>{size}.scores(scores, n) - peak));
       }
-      underflowed_[0] |= *std::min_element(incoming, incoming + labels) < kMassFloor<Scalar>;
-      for (int j = 0; j < width_.padded(); j += kStep) {
-        advance(0, t, j, simd::load(incoming + j), scale);
-      }
+      simd::store(matrix + (room - kStep), V{});
+      const V scale = next_scale(0, t);
+      multiply<SumProduct, 1>(u_.rows_at(t - 1), unpadded_factor<Number>(matrix, labels), labels,
+                              width_, [&](int, int j, V incoming) CRF_INLINE_LAMBDA {
+                                least =
+                                    simd::min(width_.padded_with(1, value_of(incoming), j), least);
+                                advance(0, t, j, incoming, scale);
+                              });
     }
+    underflowed_[0] = simd::min_across(least)[0] < kMassFloor<Scalar>;
     return shift;
   }
 
-  void backward_by_edges(Scalar weight, const MarginalSink<Scalar>& sink) const {
-    const int labels = width_.labels;
-    Scalar* b = marginals_ + width_.padded();
-    std::fill_n(b, width_.padded(), Scalar(0));
+  __attribute__((noinline)) void backward_by_edges(Scalar weight, MarginalSink<Number> sink) const {
+    const auto width = width_;
+    const int labels = width.labels;
     for (int64_t t = group_[0].length - 1; t > 0; --t) {
+      const Pointer<Number> matrix = edges_ + (t - 1) * edge_step_;
+      const Pointer<Number> before = u_.at(0, t - 1), after = w_.at(0, t);
       const int64_t offset = problem_.matrix_offset(group_[0].index, group_[0].tokens[t]);
-      const V peak = matrix_peak(problem_.transitions + offset);
-      for (int i = 0; i < labels; ++i) {
-        const int64_t from = offset + i * labels;
-        const Scalar before = u_.at(0, t - 1)[i];
-        V sum{};
-        for (int j = 0; j < width_.padded(); j += kStep) {
-          const V onward = simd::exp(width_.scores(problem_.transitions + from, j) - peak) *
-                           simd::load(w_.at(0, t) + j);
-          sum += onward;
-          if (sink.edges && weight != 0) {
-            simd::store_first(sink.edges + from + j, labels - j, onward * before * weight);
+      for (int first = 0; first < labels; first += kStep) {
+        const int count = std::min(kStep, labels - first);
+        V sums[kStep];
+        for (int n = 0; n < count; ++n) {
+          const int i = first + n;
+          const V share = simd::broadcast(before[i] * weight);
+          V sum{};
+          for (int j = 0; j < width.padded(); j += kStep) {
+            const V onward = simd::load(matrix + (i * labels + j)) * simd::load(after + j);
+            sum = j ? sum + onward : onward;
+            if (!sink.edges) continue;
+            simd::store_first(sink.edges + (offset + i * labels + j), labels - j, onward * share);
           }
+          sums[n] = sum;
         }
-        b[i] = simd::sum_across(sum)[0];
+#pragma GCC unroll 16
+        for (int n = 1; n < kStep; ++n) sums[n] = n < count ? sums[n] : V{};
+        absorb(0, t - 1, first, simd::totals(sums));
       }
-      for (int j = 0; j < width_.padded(); j += kStep) absorb(0, t - 1, j, simd::load(b + j));
+      if (sink.edges && weight == 0) fill_numbers(sink.edges + offset, labels * labels);
       emit(0, t - 1, weight, sink);
     }
   }
 
-  const Problem<Scalar> problem_;
-  const Exponentials<Scalar>& exponentials_;
+  const Problem<Number> problem_;
+  const Exponentials<Number>& exponentials_;
   const Group group_;
   const Width<Scalar, Fixed> width_;
-  const Trellis<Scalar> u_, w_;
-  Scalar* const marginals_;  // [kGroup, padded], of the position in hand
-  int64_t exponents_[kGroup] = {};
-  bool underflowed_[kGroup] = {};
-  Scalar inverse_mass_[kGroup] = {};
+  const Trellis<Number> u_, w_;
+  const Pointer<Number> marginals_;  // [kRows, padded], of the position in hand
+  Buffer<Scalar>& edge_memory_;
+  Pointer<Number> edges_{};  // E_t is at (t - 1) * edge_step_
+  int64_t edge_step_ = 0;
+  int64_t exponents_[kRows] = {};
+  double means_[kRows] = {};
+  bool underflowed_[kRows] = {};
+  Number inverse_mass_[kRows] = {};
 };
 
 }  // namespace crf::chain::cpu

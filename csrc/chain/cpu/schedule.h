@@ -19,28 +19,35 @@ struct Sequence {
 // Up to kGroup sequences, none empty, longest first.
 using Group = std::span<const Sequence>;
 
-template <class Scalar>
-CRF_INLINE const Scalar* emission_row(const Problem<Scalar>& problem, int64_t token) {
-  return static_cast<const Scalar*>(problem.emissions) + token * problem.row_stride;
+template <class Number>
+CRF_INLINE Input<Number> emission_row(const Problem<Number>& problem, int64_t token) {
+  const auto* const values = static_cast<const Plain<Number>*>(problem.emissions);
+  if constexpr (kIsDual<Number>) {
+    return Input<Number>{values, problem.emission_tangents} + token * problem.row_stride;
+  } else {
+    return values + token * problem.row_stride;
+  }
 }
 
-template <class Scalar>
-CRF_INLINE const Scalar* matrix_into(const Problem<Scalar>& problem, const Sequence& sequence,
+template <class Number>
+CRF_INLINE Input<Number> matrix_into(const Problem<Number>& problem, const Sequence& sequence,
                                      int64_t t) {
   return problem.matrix_into(sequence.index, sequence.tokens[t]);
 }
 
-template <class Scalar>
-double path_score(const Problem<Scalar>& problem, const Sequence& sequence, const int64_t* tags) {
+template <class Number>
+Wide<Number> path_score(const Problem<Number>& problem, const Sequence& sequence,
+                        const int64_t* tags) {
   int64_t tag = tags[sequence.tokens[0]];
-  double states = emission_row(problem, sequence.tokens[0])[tag];
-  double edges = problem.start ? problem.start[tag] : 0;
+  Wide<Number> states{}, edges{};
+  states += emission_row(problem, sequence.tokens[0])[tag];
+  if (problem.start) edges += problem.start[tag];
   for (int64_t t = 1; t < sequence.length; ++t) {
     const int64_t previous = std::exchange(tag, tags[sequence.tokens[t]]);
     states += emission_row(problem, sequence.tokens[t])[tag];
     edges += matrix_into(problem, sequence, t)[previous * problem.labels + tag];
   }
-  return states + edges + (problem.end ? problem.end[tag] : 0);
+  return states + edges + (problem.end ? problem.end[tag] : Number{});
 }
 
 // Runs work(0), ..., work(count - 1) on the calling thread.
@@ -54,8 +61,8 @@ struct Serially {
 // The plan depends on the lengths and the thread count alone, so sums are repeatable.
 class Schedule {
  public:
-  template <class Scalar>
-  void plan(const Problem<Scalar>& problem, int threads) {
+  template <class Number>
+  void plan(const Problem<Number>& problem, int threads) {
     const Layout layout = problem.layout;
     int64_t* next = tokens_.reserve(layout.tokens);
     sequences_.clear();
@@ -74,11 +81,13 @@ class Schedule {
     live_tokens_ = next - tokens_.data();
 
     // A thread must get about 10 microseconds of work to repay waking it.
+    const int64_t products = Width<Plain<Number>>{problem.labels}.vectors() * (problem.labels + 8);
     const int64_t cost =
-        live_tokens_ * (Width<Scalar>{problem.labels}.vectors() * int64_t(problem.labels + 8) + 16);
+        live_tokens_ * (products + 16) * (kIsDual<Number> ? 2 : 1) * (problem.per_position ? 2 : 1);
     const int64_t count = sequences_.size();
     workers_ = int(std::clamp<int64_t>(std::min(cost / 12000, count), 1, threads));
-    group_size_ = problem.per_position ? 1 : std::clamp<int64_t>(count / workers_, 1, kGroup);
+    group_size_ =
+        problem.per_position ? 1 : std::clamp<int64_t>(count / workers_, 1, kGroupOf<Number>);
   }
 
   int workers() const { return workers_; }
@@ -104,20 +113,20 @@ class Schedule {
 };
 
 // A padded row of labels for each position of each sequence of a group.
-template <class Scalar>
+template <class Number>
 struct Trellis {
-  Scalar* data;
+  Pointer<Number> data;
   int64_t sequence_step, stride;
 
-  Trellis(Buffer<Scalar>& memory, Group group, int stride) : stride(stride) {
+  Trellis(Buffer<Plain<Number>>& memory, Group group, int stride) : stride(stride) {
     sequence_step = (group[0].length | 1) * stride;  // odd, to spread over the cache sets
-    data = memory.reserve(sequence_step * group.size());
+    data = reserve_numbers<Number>(memory, sequence_step * group.size());
   }
 
-  CRF_INLINE Scalar* at(int row, int64_t t) const {
-    return data + row * sequence_step + t * stride;
+  CRF_INLINE Pointer<Number> at(int row, int64_t t) const {
+    return data + (row * sequence_step + t * stride);
   }
-  CRF_INLINE LeftFactor<Scalar> rows_at(int64_t t) const { return {at(0, t), sequence_step, 1}; }
+  CRF_INLINE LeftFactor<Number> rows_at(int64_t t) const { return {at(0, t), sequence_step, 1}; }
 };
 
 // Exactly `rows` sequences of a group are still running over positions [begin, end).

@@ -148,7 +148,8 @@ class GroupViterbi {
         __builtin_prefetch(next + n);
         simd::store(centred + n, simd::load_first(matrix + n, size - n, top[0]) - top);
       }
-      multiply<MaxPlus, 1>(delta_.rows_at(t - 1), unpadded_factor(centred, labels), labels, width_,
+      multiply<MaxPlus, 1>(delta_.rows_at(t - 1), unpadded_factor<Scalar>(centred, labels), labels,
+                           width_,
                            [&](int, int j, V best) CRF_INLINE_LAMBDA { advance(0, t, j, best); });
       recentre(0, t);
     }
