@@ -52,7 +52,8 @@ class Smd(NamedTuple):
         w <- w - rate * p * g
         v <- trace_decay * v - rate * p * (g + trace_decay * Hv)
 
-    Then, for every weight, w and v are divided by 1 + decay * p.
+    Then every weight pays the penalty, with d = decay * p: w <- w / (1 + d), and after that
+    v <- (v - d * w) / (1 + d).
     """
 
     meta_lr: float
