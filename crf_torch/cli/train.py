@@ -1,7 +1,7 @@
 """The train command."""
 
 import json
-import time
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -17,7 +17,19 @@ from crf_torch.cli.options import (
 from crf_torch.cli.program import say, start_torch, write_result
 
 
-@click.command(short_help="Train a tagger on a column file.")
+def _choice(flag: str, choices: str, help: str) -> Callable[[Any], Any]:
+    return click.option(flag, type=click.Choice(choices.split()), help=help)
+
+
+def _count(flag: str, help: str) -> Callable[[Any], Any]:
+    return click.option(flag, type=POSITIVE, metavar="N", help=help)
+
+
+def _amount(flag: str, help: str) -> Callable[[Any], Any]:
+    return click.option(flag, type=float, metavar="X", help=help)
+
+
+@click.command(short_help="Train a tagger on a labelled file.")
 @click.argument("file", type=INPUT)
 @click.option(
     "-o", "--output", required=True, type=INPUT, metavar="MODEL", help="Where to save the model."
@@ -25,73 +37,59 @@ from crf_torch.cli.program import say, start_torch, write_result
 @click.option(
     "--dev", type=INPUT, metavar="FILE", help="Score each epoch on this file; keep the best."
 )
+@_choice("--format", "columns attributes", "Of the data files; columns by default.")
+@encoding_option
 @click.option(
     "--template",
-    default="default",
-    show_default=True,
     type=INPUT,
     metavar="FILE|PRESET",
-    help="A CRF++ template, or a preset: default or conll2000.",
+    help="A CRF++ template, or a preset: default, conll2000, conll2000-edges or jnlpba.",
 )
-@encoding_option
-@click.option("--epochs", type=POSITIVE, metavar="N", help="Passes over the data.")
-@click.option("--batch-size", type=POSITIVE, metavar="N", help="Sequences in each step.")
-@click.option("--lr", type=float, metavar="X", help="The first learning rate; it falls to 0.")
-@click.option("--l2", type=float, metavar="X", help="Weight of the squared norm in the objective.")
+@_choice("--weights", "all observed", "Which combinations of attribute and label get a weight.")
+@click.option(
+    "--edges", is_flag=True, default=None, help="In the attributes format: add edge weights."
+)
+@_count("--min-frequency", "Drop attributes that occur fewer times.")
+@_amount("--init-weight", "Every new weight's first value; 0 by default.")
+@click.option("--init", type=INPUT, metavar="MODEL", help="Continue from this saved model.")
+@_choice("--optimizer", "sgd smd lbfgs", "sgd by default; lbfgs with --l1.")
+@_choice("--schedule", "linear constant inverse", "How the learning rate falls.")
+@_count("--epochs", "Passes over the data; without it, lbfgs runs until it converges.")
+@_count("--batch-size", "Sequences in each step.")
+@_amount("--lr", "The first learning rate.")
+@click.option(
+    "--damping/--no-damping", default=None, help="Lower the rates of frequent attributes."
+)
+@_amount("--meta-lr", "How fast smd adapts each weight's rate.")
+@_amount("--trace-decay", "How much of its history smd keeps at each step, from 0 to 1.")
+@_amount("--l1", "Factor on the sum of the weights' sizes in the objective.")
+@_amount("--l2", "Factor on the sum of their squares.")
 @click.option("--seed", type=int, metavar="N", help="For the order of the sequences.")
+@click.option("--resume", is_flag=True, help="Continue a stopped run from MODEL.checkpoint.")
+@click.option(
+    "--save-every",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="How often a stream's model is saved.",
+)
 @device_option
 @threads_option
 @json_option
-def train(
-    file: str,
-    output: str,
-    dev: str | None,
-    template: str,
-    encoding: str,
-    device: str,
-    threads: int | None,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def train(threads: int | None, **arguments: Any) -> None:
     """Train a tagger on FILE, and save it as MODEL.
 
     FILE has a token on each line: its columns, then its label, between spaces or tabs. A blank
-    line ends a sequence. It may be a .gz file, or - for standard input.
+    line ends a sequence. It may be a .gz file, or - to learn from standard input as it arrives.
+
+    Under torchrun, the workers train one model together.
     """
-    if [file, dev, template].count("-") > 1:
+    if [arguments[name] for name in ("file", "dev", "template")].count("-") > 1:
         raise click.UsageError("Only one input can be standard input.")
     start_torch(threads)
-    from crf_torch.data.columns import read_columns
-    from crf_torch.data.presets import template_file
-    from crf_torch.tagger.checks import usable_device
-    from crf_torch.tagger.fitting import Fitting, training_options
-    from crf_torch.tagger.model_file import save_model
-    from crf_torch.tagger.output import check_output
+    from crf_torch.tagger.job import Job
 
-    options, place = training_options(**options), usable_device(device)
-    check_output(output, filter(None, (file, dev, template_file(template))))
-    started = time.perf_counter()
-    corpus = read_columns(file, encoding)
-    held_out = None if dev is None else read_columns(dev, encoding)
-    fitting = Fitting(corpus, held_out, template, options, place)
-    pipeline = fitting.pipeline
-    say(
-        f"{corpus.name}: {corpus.sequences:,} sequences, {corpus.tokens:,} tokens, "
-        f"{len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes"
-    )
-    fitting.run(progress=True)
-    seconds = time.perf_counter() - started
-    save_model(pipeline, output)
-
-    best = fitting.best
-    kept = f", keeping epoch {best.number}" if best else ""
-    say(f"trained in {seconds:.1f} s{kept}; saved {output}")
-    if as_json:
-        result: dict[str, Any] = {
-            "epochs": len(fitting.history),
-            "objective": fitting.objective(),
-            "seconds": seconds,
-        }
-        if best and best.dev:
-            result |= {"best_epoch": best.number, "dev": best.dev.to_dict()}
-        write_result(json.dumps(result) + "\n")
+    report, signal = Job.of(**arguments).run(say)
+    if report is not None:
+        write_result(json.dumps(report) + "\n")
+    if signal is not None:
+        raise click.exceptions.Exit(128 + signal)

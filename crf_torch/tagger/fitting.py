@@ -1,136 +1,155 @@
-"""From a labelled corpus to a trained pipeline, keeping the epoch that is best on dev data."""
+"""From a labelled corpus to a trained pipeline: dev scores, the best epoch, and checkpoints."""
 
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from crf_torch.data.corpus import Corpus
-from crf_torch.data.expansion import collect_attributes
 from crf_torch.data.files import FilePath
-from crf_torch.data.presets import resolve_template, word_columns
-from crf_torch.models import SparseCRF
-from crf_torch.models.memory import require_memory
-from crf_torch.tagger.checks import check_training_data
-from crf_torch.tagger.pipeline import Pipeline
-from crf_torch.tagger.scoring import Scores
-from crf_torch.training import Settings, objective, train_epochs, training_bytes
-
-OPTIONS = {"epochs": int, "batch_size": int, "lr": float, "l2": float, "seed": int}
-
-_CPU = torch.device("cpu")
-
-
-def training_options(**options: Any) -> dict[str, Any]:
-    """The options that were given, checked, as plain numbers that JSON can hold."""
-    given = {name: value for name, value in options.items() if value is not None}
-    Settings(**given)
-    return {name: OPTIONS[name](value) for name, value in given.items()}
-
-
-@dataclass(frozen=True)
-class EpochRecord:
-    number: int  # from 1
-    loss: float
-    seconds: float
-    dev: Scores | None
+from crf_torch.tagger.checkpoint_file import Checkpoint, checksum
+from crf_torch.tagger.checkpoints import Checkpoints
+from crf_torch.tagger.history import EpochRecord, progress_display, record_from_dict
+from crf_torch.tagger.recipe import Recipe
+from crf_torch.tagger.sharding import build_shard
+from crf_torch.training.outcome import check_useful, objective
+from crf_torch.training.run import Run
+from crf_torch.training.workers import ALONE, Workers
 
 
 class Fitting:
     """Checks and indexes the data when made; `run` then trains `pipeline`.
 
-    `options` are fields of `Settings`, and those left out keep the device's defaults.
+    With several workers, each passes the whole corpus, and keeps its own shard. Only the first
+    needs `dev`, and touches `checkpoint`.
     """
 
     def __init__(
         self,
         corpus: Corpus,
         dev: Corpus | None,
-        template: FilePath,
-        options: dict[str, Any],
-        device: torch.device,
+        recipe: Recipe,
+        checkpoint: FilePath | None = None,
+        workers: Workers = ALONE,
     ) -> None:
-        self._settings = Settings(**options, device=device)
         self.history: list[EpochRecord] = []
         self.best: EpochRecord | None = None  # only with dev data
+        self._best_weights: dict[str, Tensor] = {}
+        self._workers = workers
 
-        check_training_data(corpus)
-        columns = len(corpus.columns) - 1
-        rules = resolve_template(template, columns, word_columns(corpus.columns[:-1]))
-        rules.require_columns(columns, corpus.name)
-        require_memory(
-            4 * corpus.tokens * (len(rules.rules) + len(rules.fields)),
-            _CPU,
-            f"{corpus.name}: {corpus.tokens:,} tokens under {len(rules.rules):,} U lines",
-            "use a smaller template or less data",
-        )
-        batch, dictionary = collect_attributes(rules, corpus)
-        if len(dictionary) == 0:
-            raise ValueError(f"{rules.name}: no line matches any token of {corpus.name}")
-        labels, tags = corpus.columns[-1].map(str.__str__).sorted()  # as str, not NumPy's subclass
-        _require_room_for_weights(
-            corpus.name, len(dictionary), len(labels), dev is not None, device
-        )
+        inputs = {}
+        if checkpoint is not None or workers.count > 1:
+            inputs = _describe_inputs(corpus, recipe)
+            workers.require_same(inputs | recipe.settings.given())
+        if workers.count > 1:
+            pipeline, self._batch, self._tags = build_shard(corpus, recipe, workers)
+        else:
+            pipeline, self._batch, self._tags = recipe.build(corpus)
+        self.pipeline = pipeline = replace(pipeline, settings=recipe.settings.given())
 
-        crf = SparseCRF(len(dictionary), len(labels), transitions=rules.has_transitions)
-        crf.to(device, torch.float32)
-        self.pipeline = Pipeline(rules, columns, dictionary, labels, crf, options)
-        self._batch, self._tags = batch, torch.from_numpy(tags).long()  # the trainer moves them
-        self._scorer = None if dev is None else self.pipeline.scorer(dev)
-        self._dev = [] if dev is None else list(map(self.pipeline.index, self.pipeline.parts(dev)))
+        self._scorer, self._dev = None, []
+        with workers.together():
+            if dev is not None and workers.is_first:
+                self._scorer = pipeline.scorer(dev)
+                self._dev = list(map(pipeline.index, pipeline.parts(dev)))
+        settings = replace(recipe.settings, device=recipe.device)
+        self._run = Run(pipeline.crf, self._batch, self._tags, settings, workers, dev is not None)
+        self.checkpoints = None
+        if checkpoint is not None and workers.is_first:
+            identity = inputs | self._describe_run() | {"the dev data": dev and dev.digest()}
+            self.checkpoints = Checkpoints(checkpoint, identity, self._run.state_bytes)
 
-    def run(self, progress: bool) -> None:
-        epochs = self._epochs()
-        for _ in _with_progress(epochs) if progress else epochs:
-            pass
+    def run(
+        self, progress: bool, resume: bool = False, say: Callable[[str], None] | None = None
+    ) -> None:
+        """A checkpoint outlasts this, until the caller has put the model away and removes it."""
+        run, crf = self._run, self.pipeline.crf
+        self._start(resume)
+        if say and run.epochs_done:
+            say(f"resuming after epoch {run.epochs_done}")
+        display = progress_display(run.plan, run.epochs_done) if progress else nullcontext(None)
+        try:
+            with display as show:
+                while not run.finished:
+                    self._epoch()
+                    if show:
+                        show(self.history[-1])
+            run.store()
+            best = {name: weights.cpu() for name, weights in self._best_weights.items()}
+            for name, weights in self._workers.from_first(best).items():
+                getattr(run.weights, name).copy_(weights)
+            if run.plan.optimizer != "lbfgs":
+                check_useful(crf, self._batch, self._tags, run.plan, self._workers)
+        except FloatingPointError:
+            self.remove_checkpoint()  # resuming would only diverge again
+            raise
+
+    def remove_checkpoint(self) -> None:
+        if self.checkpoints:
+            self.checkpoints.remove()
 
     def objective(self) -> float:
-        return objective(self.pipeline.crf, self._batch, self._tags, self._settings.l2)
+        """Of the pipeline's weights. Every worker must ask."""
+        plan, crf = self._run.plan, self.pipeline.crf
+        return objective(crf, self._batch, self._tags, plan.l2, plan.l1, self._workers)
 
-    def _epochs(self) -> Iterator[tuple[EpochRecord, int]]:
-        """Each epoch's record, and how many epochs there will be."""
-        crf = self.pipeline.crf
-        best_f1 = -1.0
-        best_weights: dict[str, torch.Tensor] = {}
-        for epoch in train_epochs(crf, self._batch, self._tags, self._settings):
-            scores = self._scorer.score(self.pipeline.decode(self._dev)) if self._scorer else None
+    def _start(self, resume: bool) -> None:
+        saved = None
+        with self._workers.together():
+            if self.checkpoints and resume:
+                saved = self.checkpoints.resume()
+            elif self.checkpoints:
+                self.checkpoints.start_afresh()
+        notes, tensors = saved or Checkpoint({"epoch": 0, "history": [], "best": None}, {})
+        self.history = list(map(record_from_dict, notes["history"]))
+        self.best = notes["best"] and self.history[notes["best"] - 1]
+        self._best_weights = _part(tensors, "best.")
+        if done := int(self._workers.total(notes["epoch"])):
+            self._run.load_state_dict(self._workers.from_first(_part(tensors, "run.")), done)
+
+    def _epoch(self) -> None:
+        run = self._run
+        epoch = run.epoch()
+        with self._workers.together():
+            scores = None
+            if self._scorer:
+                run.store()
+                scores = self._scorer.score(self.pipeline.decode(self._dev))
             self.history.append(EpochRecord(epoch.number, epoch.loss, epoch.seconds, scores))
-            if scores and scores.f1 >= best_f1:  # of equals, the one trained longest
-                self.best, best_f1 = self.history[-1], scores.f1
-                best_weights.clear()  # before the next copy is made
-                best_weights.update({name: w.clone() for name, w in crf.state_dict().items()})
-            yield self.history[-1], epoch.total
-        if best_weights:
-            crf.load_state_dict(best_weights)
+            best = self.best and self.best.dev
+            if scores and (not best or scores.f1 >= best.f1):  # of equals, the one trained longest
+                self.best = self.history[-1]
+                self._best_weights.clear()  # before the next copy is made
+                self._best_weights = {name: w.clone() for name, w in run.weights._asdict().items()}
+            if self.checkpoints and not run.finished:
+                self.checkpoints.save_if_due(epoch.number, epoch.total, self._snapshot)
+
+    def _snapshot(self) -> Checkpoint:
+        notes = {"history": list(map(asdict, self.history)), "best": self.best and self.best.number}
+        tensors = {f"run.{name}": tensor for name, tensor in self._run.state_dict().items()}
+        tensors |= {f"best.{name}": tensor for name, tensor in self._best_weights.items()}
+        return Checkpoint(notes, tensors)
+
+    def _describe_run(self) -> dict[str, Any]:
+        pipeline = self.pipeline
+        return asdict(self._run.plan) | {
+            "the template": pipeline.template and pipeline.template.text,
+            "the attributes": checksum([pipeline.dictionary.data]),
+            "workers": self._workers.count,
+        }
 
 
-def _require_room_for_weights(
-    name: str, attributes: int, labels: int, keeps_best: bool, device: torch.device
-) -> None:
-    best_copy = keeps_best * 4 * attributes * labels
-    require_memory(
-        training_bytes(attributes, labels) + best_copy,
-        device,
-        f"{name}: training {attributes:,} attributes x {labels:,} labels",
-        "check that the last column is the label, or use a smaller template",
-    )
+def _describe_inputs(corpus: Corpus, recipe: Recipe) -> dict[str, Any]:
+    start = recipe.start
+    return asdict(recipe.options) | {
+        "the training data": corpus.digest(),
+        "the initial model": start
+        and checksum([start.dictionary.data, start.crf.weight, start.crf.transitions]),
+        "device": recipe.device.type,
+    }
 
 
-def _with_progress(epochs: Iterator[tuple[EpochRecord, int]]) -> Iterator[EpochRecord]:
-    """A bar on a terminal; a line an epoch in logs and notebooks, and whenever there are scores."""
-    from tqdm import tqdm
-
-    with tqdm(unit="epoch", leave=False, disable=None, file=sys.stderr) as bar:
-        for record, total in epochs:
-            line = f"epoch {record.number}/{total}: loss {record.loss:,.1f}"
-            if record.dev:
-                line += f", dev F1 {100 * record.dev.f1:.2f}"
-                line += f", accuracy {100 * record.dev.accuracy:.2f}"
-            if record.dev or bar.disable:
-                bar.write(line, file=sys.stderr)
-            bar.total = total
-            bar.set_postfix_str(f"loss {record.loss:,.1f}", refresh=False)
-            bar.update()
-            yield record
+def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

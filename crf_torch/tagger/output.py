@@ -1,15 +1,18 @@
 """Replaces a file in one step, and finds out beforehand whether that will work."""
 
 import os
-import secrets
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from crf_torch.data.files import FilePath
 
-# A model starts with its header's size, in 8 bytes of which the last 5 are zero, then the header.
-_MODEL_START = bytes(5) + b'{"__metadata__":{"crf_torch":'
+_CLOCK_SLACK = 2  # seconds: files' and processes' times are coarse
 
 
 def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
@@ -22,13 +25,20 @@ def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
             raise ValueError(f"{name} is also an input; save the model under another name")
         if not os.access(target, os.W_OK):
             raise PermissionError(f"{name} is read-only; save the model under another name")
-        if target.stat().st_size and not _starts_like_a_model(target):
+        if target.stat().st_size and not starts_like(target, "crf_torch"):
             raise FileExistsError(
                 f"{name} exists and is not a crf-torch model; "
                 "save the model under another name, or delete that file first"
             )
+    check_folder(path)
+
+
+def check_folder(path: FilePath) -> None:
+    """Raises unless a file can be made beside `path`."""
+    name, target = os.fspath(path), Path(os.path.realpath(path))
     try:
-        _create_beside(target).unlink()
+        with _folder_beside(target):
+            pass
     except OSError as error:
         raise type(error)(
             f"{name}: can't write in the folder {target.parent} ({error.strerror}); "
@@ -40,8 +50,9 @@ def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
 def replacing(path: FilePath) -> Iterator[Path]:
     """Gives a temporary file that takes the place of `path` if the block ends well."""
     target = Path(os.path.realpath(path))
-    temporary = _create_beside(target)
-    try:
+    with _folder_beside(target) as folder:
+        temporary = folder / "file"
+        temporary.touch()
         # A writer may replace the temporary file with one that only its owner can read.
         mode = (target if target.exists() else temporary).stat().st_mode
         yield temporary
@@ -49,21 +60,47 @@ def replacing(path: FilePath) -> Iterator[Path]:
             os.fsync(file.fileno())
         temporary.chmod(mode)
         temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
-def _create_beside(target: Path) -> Path:
-    temporary = target.with_name(f".crf-torch-{secrets.token_hex(8)}.tmp")
-    temporary.touch(exist_ok=False)
-    return temporary
+def remove_leftovers(path: FilePath) -> None:
+    """Removes what processes that were killed while they wrote `path` have left beside it."""
+    target = Path(os.path.realpath(path))
+    for folder in target.parent.glob(f"{_prefix(target)}*.tmp"):
+        with suppress(OSError, ValueError):
+            if not _is_in_use(folder):
+                shutil.rmtree(folder)
 
 
-def _starts_like_a_model(target: Path) -> bool:
-    """True also of a model that is cut short, or damaged further on."""
-    with target.open("rb") as file:
-        start = file.read(3 + len(_MODEL_START))[3:]
-    return bool(start) and _MODEL_START.startswith(start)
+def starts_like(path: FilePath, key: str) -> bool:
+    """Whether this is safetensors with that metadata key, even if cut short or damaged later on."""
+    # First comes the header's size, in 8 bytes of which the last 5 are zero, then the header.
+    expected = bytes(5) + b'{"__metadata__":{"%b":' % key.encode()
+    with open(path, "rb") as file:
+        start = file.read(3 + len(expected))[3:]
+    return bool(start) and expected.startswith(start)
+
+
+@contextmanager
+def _folder_beside(target: Path) -> Iterator[Path]:
+    """A folder, because a writer may make temporary files of its own beside the one it is given."""
+    remove_leftovers(target)
+    prefix = f"{_prefix(target)}{os.getpid()}-"
+    with tempfile.TemporaryDirectory(".tmp", prefix, target.parent) as folder:
+        yield Path(folder)
+
+
+def _prefix(target: Path) -> str:
+    return f".crf-torch-{zlib.crc32(os.fsencode(target.name)):08x}-"
+
+
+def _is_in_use(folder: Path) -> bool:
+    try:
+        writer = psutil.Process(int(folder.name.split("-")[3]))
+        # A process that began later has only been given the same number.
+        is_older = writer.create_time() <= folder.stat().st_mtime + _CLOCK_SLACK
+        return is_older and writer.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
 
 
 def _is_same_file(target: Path, source: FilePath) -> bool:

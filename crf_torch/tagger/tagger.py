@@ -1,20 +1,27 @@
 """The Tagger: training, tagging and scoring from files or Python lists."""
 
 import os
+from dataclasses import asdict
+from typing import Any
 
 import torch
 
-from crf_torch.data.columns import read_columns
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
+from crf_torch.data.formats import read_corpus
 from crf_torch.data.lists import Labels, Sequences, from_lists
 from crf_torch.data.presets import template_file
+from crf_torch.tagger.checkpoints import check_checkpoint_path
 from crf_torch.tagger.checks import usable_device
-from crf_torch.tagger.fitting import OPTIONS, EpochRecord, Fitting, training_options
+from crf_torch.tagger.fitting import Fitting
+from crf_torch.tagger.history import EpochRecord
+from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.output import check_output
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.scoring import Scores
+from crf_torch.training.settings import OPTION_NAMES
 
 Data = FilePath | Sequences
 
@@ -26,20 +33,32 @@ class Tagger:
     >>> tagger.tag([["Ada", "sings"]])
     [['B-PER', 'O']]
 
-    Data is the path of a column file, or a list of sequences. A sequence is a list of tokens, and
-    a token is a string, or a tuple with a string for each column.
+    Data is the path of a file, or a list of sequences. A sequence is a list of tokens, and a token
+    is a string, or a tuple with a string for each column. With `format="attributes"`, a token is a
+    list of attributes, and there is no template.
 
-    `template` is a preset ("default" or "conll2000"), the path of a CRF++ template, or a
-    template's text. A training option left as None takes the trainer's default for `device`.
+    `template` is a preset's name, the path of a CRF++ template, or a template's text. The other
+    options are those of `crf-torch train`, and None is the default for the optimizer and `device`.
     """
 
     def __init__(
         self,
         template: FilePath = "default",
         *,
+        format: str | None = None,
+        weights: str | None = None,
+        edges: bool | None = None,
+        min_frequency: int | None = None,
+        init_weight: float | None = None,
+        optimizer: str | None = None,
+        schedule: str | None = None,
         epochs: int | None = None,
         batch_size: int | None = None,
         lr: float | None = None,
+        damping: bool | None = None,
+        meta_lr: float | None = None,
+        trace_decay: float | None = None,
+        l1: float | None = None,
         l2: float | None = None,
         seed: int | None = None,
         device: torch.device | str = "cpu",
@@ -49,13 +68,31 @@ class Tagger:
                 f"template must be a preset's name, a path or text, got {type(template).__name__}"
             )
         self._template = template
-        self._options = training_options(
-            epochs=epochs, batch_size=batch_size, lr=lr, l2=l2, seed=seed
-        )
+        self._options: dict[str, Any] = {
+            "format": format,
+            "weights": weights,
+            "edges": edges,
+            "min_frequency": min_frequency,
+            "init_weight": init_weight,
+            "optimizer": optimizer,
+            "schedule": schedule,
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "lr": lr,
+            "damping": damping,
+            "meta_lr": meta_lr,
+            "trace_decay": trace_decay,
+            "l1": l1,
+            "l2": l2,
+            "seed": seed,
+        }
         self._device = usable_device(device)
+        self._recipe()  # checks the options
+        # The model is in one of these two: in the learner since the last `partial_fit`.
         self._pipeline: Pipeline | None = None
+        self._learner: Learner | None = None
         self._history: list[EpochRecord] = []
-        self._inputs: list[str] = []
+        self._inputs: set[str] = set()
 
     def fit(
         self,
@@ -64,36 +101,61 @@ class Tagger:
         *,
         dev: Data | None = None,
         dev_labels: Labels | None = None,
+        init: "Tagger | FilePath | None" = None,
+        checkpoint: FilePath | None = None,
+        resume: bool = False,
         encoding: str = "utf-8",
         progress: bool = False,
     ) -> "Tagger":
-        """Trains afresh, and returns the tagger. Without `labels`, the last column is the label.
+        """Trains, and returns the tagger. Without `labels`, the last column is the label.
 
-        With `dev` data, each epoch is scored and the one with the best F1 is kept. If training
-        fails or is interrupted, the tagger stays as it was.
+        It starts afresh, or from the weights of `init`, a tagger or a model file. With `dev` data,
+        each epoch is scored and the one with the best F1 is kept. If training fails or is
+        interrupted, the tagger stays as it was; if it had a `checkpoint` file, the same call with
+        `resume` goes on from there.
         """
         if dev is None and dev_labels is not None:
             raise ValueError("dev_labels were given without dev")
-        corpus = _read(data, labels, encoding)
-        held_out = None if dev is None else _read(dev, dev_labels, encoding, "dev")
-        fitting = Fitting(corpus, held_out, self._template, self._options, self._device)
-        fitting.run(progress)
-        self._pipeline, self._history = fitting.pipeline, fitting.history
-        sources = (data, dev, template_file(self._template))
-        self._inputs = [os.path.abspath(s) for s in sources if isinstance(s, str | os.PathLike)]
+        if checkpoint is not None:
+            check_checkpoint_path(checkpoint)
+        elif resume:
+            raise ValueError("resume needs the path of the checkpoint")
+        recipe = self._recipe(None if init is None else self._initial_model(init))
+        format = recipe.options.format
+        corpus = _read(data, labels, format, encoding)
+        held_out = None if dev is None else _read(dev, dev_labels, format, encoding, "dev")
+        fitting = Fitting(corpus, held_out, recipe, checkpoint)
+        fitting.run(progress, resume)
+        self._pipeline, self._learner, self._history = fitting.pipeline, None, fitting.history
+        self._inputs = _paths(data, dev, template_file(self._template))
+        fitting.remove_checkpoint()
+        return self
+
+    def partial_fit(
+        self, data: Data, labels: Labels | None = None, *, encoding: str = "utf-8"
+    ) -> "Tagger":
+        """Learns from one pass over more data, with any new attributes and labels that it has.
+
+        It goes on from the tagger's model, if there is one. If it fails or is interrupted, the
+        tagger stays as it was.
+        """
+        learner = self._learner or self._recipe(self._pipeline).learner()
+        learner.learn(_read(data, labels, learner.model_options.format, encoding))
+        self._pipeline, self._learner = None, learner
+        self._inputs |= _paths(data, template_file(self._template))
         return self
 
     def tag(self, data: Data, *, encoding: str = "utf-8") -> list[list[str]]:
         """The best labels for each sequence. A label column in the data is ignored."""
-        pipeline = self._fitted()
-        corpus = _read(data, None, encoding)
+        pipeline, corpus = self._model_and_corpus(data, None, encoding)
         return corpus.split(pipeline.tag(corpus).cells())
 
     def evaluate(
         self, data: Data, labels: Labels | None = None, *, encoding: str = "utf-8"
     ) -> Scores:
         """Tags labelled data, and gives accuracy, precision, recall, f1 and `labels`, per type."""
-        return self._fitted().evaluate(_read(data, labels, encoding))
+        pipeline, corpus = self._model_and_corpus(data, labels, encoding)
+        return pipeline.evaluate(corpus)
 
     def save(self, path: FilePath) -> None:
         """Writes one safetensors file. It replaces a model whole, and refuses any other file."""
@@ -105,8 +167,9 @@ class Tagger:
     def load(cls, path: FilePath, *, device: torch.device | str = "cpu") -> "Tagger":
         tagger = cls(device=device)
         tagger._pipeline = pipeline = load_model(path, tagger._device)
-        tagger._template = pipeline.template.text
-        tagger._options = {k: v for k, v in pipeline.settings.items() if k in OPTIONS}
+        tagger._template = pipeline.template.text if pipeline.template else "default"
+        settings = {k: v for k, v in pipeline.settings.items() if k in OPTION_NAMES}
+        tagger._options = asdict(pipeline.options) | settings
         return tagger
 
     def to(self, device: torch.device | str) -> "Tagger":
@@ -114,6 +177,8 @@ class Tagger:
         self._device = usable_device(device)
         if self._pipeline is not None:
             self._pipeline.crf.to(self._device)
+        if self._learner is not None:
+            self._learner.device = self._device
         return self
 
     @property
@@ -122,12 +187,13 @@ class Tagger:
 
     @property
     def labels(self) -> list[str]:
-        return list(self._fitted().labels)
+        return list((self._learner or self._fitted()).labels)
 
     @property
-    def template(self) -> str:
+    def template(self) -> str | None:
         """The text of the template that was used: a start for one's own."""
-        return self._fitted().template.text
+        template = self._fitted().template
+        return None if template is None else template.text
 
     @property
     def history(self) -> list[EpochRecord]:
@@ -135,31 +201,56 @@ class Tagger:
         return list(self._history)
 
     def __repr__(self) -> str:
-        if self._pipeline is None:
+        if self._pipeline is None and (self._learner is None or self._learner.is_empty):
             return f"<Tagger: not fitted, on {self._device}>"
-        pipeline = self._pipeline
+        pipeline = self._fitted()
         return (
-            f"<Tagger: {len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes "
-            f"from {len(pipeline.template.rules):,} U lines, on {self._device}>"
+            f"<Tagger: {len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes, "
+            f"{pipeline.crf.num_weights:,} weights, on {self._device}>"
         )
 
+    def _recipe(self, start: Pipeline | None = None) -> Recipe:
+        # A tagger's own model needs no check against a template file that may since have gone.
+        is_own = start is not None and start is self._pipeline
+        return Recipe.of(None if is_own else self._template, self._options, self._device, start)
+
+    def _initial_model(self, init: "Tagger | FilePath") -> Pipeline:
+        return init._fitted() if isinstance(init, Tagger) else load_model(init, self._device)
+
     def _fitted(self) -> Pipeline:
+        if self._learner is not None:
+            return self._learner.pipeline()
         if self._pipeline is None:
             raise NotFittedError("this Tagger has no model yet: call fit, or use Tagger.load")
         return self._pipeline
+
+    def _model_and_corpus(
+        self, data: Data, labels: Labels | None, encoding: str
+    ) -> tuple[Pipeline, Corpus]:
+        if self._learner is None:
+            pipeline = self._fitted()
+            return pipeline, _read(data, labels, pipeline.options.format, encoding)
+        corpus = _read(data, labels, self._learner.model_options.format, encoding)
+        return self._learner.pipeline_for(corpus), corpus
 
 
 class NotFittedError(ValueError, AttributeError):
     """Also an AttributeError, so that `hasattr` and notebooks' completion pass over properties."""
 
 
-def _read(data: Data, labels: Labels | None, encoding: str, name: str = "data") -> Corpus:
+def _paths(*sources: object) -> set[str]:
+    return {os.path.abspath(each) for each in sources if isinstance(each, str | os.PathLike)}
+
+
+def _read(
+    data: Data, labels: Labels | None, format: str, encoding: str, name: str = "data"
+) -> Corpus:
     if not isinstance(data, str | os.PathLike):
-        return from_lists(data, labels, name)
+        return from_lists(data, labels, name, format)
     if labels is not None:
-        raise ValueError(f"{name} is a file, whose last column holds the labels; pass no labels")
+        raise ValueError(f"{name} is a file, which holds the labels itself; pass no labels")
     if isinstance(data, str) and " " in data and not os.path.exists(data):
         raise FileNotFoundError(
             f"no file is named {data[:100]!r}; to pass text, split it into tokens: [text.split()]"
         )
-    return read_columns(data, encoding)
+    return read_corpus(data, format, encoding)

@@ -1,9 +1,10 @@
 """How far each weight moves: the schedule over steps, and each weight's share of the rate.
 
 A mini-batch's gradient is a sum, so a rate that suits a rare attribute makes a frequent one
-overshoot. The curvature along a row grows with the sum of its squared values in a step, so
+overshoot. The curvature along a row grows with its hits, the expected sum of its squared values in
+a step, and a step overshoots when rate * curvature is large. So damping gives each row
 
-    share = 1 / (max(1, mean squared value) + expected sum of squared values in a step / _KNEE).
+    share = 1 / (max(1, mean squared value) + lr * hits / _KNEE).
 
 The shares are fixed for a run and scale the penalty as they do the gradient. They are a
 preconditioner: they change the path to the minimum, and not the minimum.
@@ -17,12 +18,27 @@ from torch import Tensor
 from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch
 
-_KNEE = 8.0  # hits in a step that halve a weight's rate
+DEFAULT_LR = 0.2
+STREAM_EPOCH = 10_000  # the sequences that count as an epoch in a stream's schedule
+
+# The factor on lr, after `elapsed` epochs of `total`.
+SCHEDULES = {
+    "linear": lambda elapsed, total: 1 - elapsed / total,
+    "constant": lambda elapsed, total: torch.ones_like(elapsed),
+    "inverse": lambda elapsed, total: 1 / (1 + elapsed),
+}
+
+_KNEE = 8 * DEFAULT_LR  # at the default rate, 8 hits in a step halve a weight's rate
+_HIGHEST_DAMPED_LR = 2.0  # beyond it shares stay as they are, rather than underflow
 _SLICE_ENTRIES = 2**20
 
 
-def row_shares(batch: SparseBatch, rows: int, steps: int) -> Tensor:
-    """[rows], in float64."""
+def shares(hits: Tensor, lr: float, mean_square: Tensor | float = 1.0) -> Tensor:
+    return 1 / (mean_square + hits * (min(lr, _HIGHEST_DAMPED_LR) / _KNEE))
+
+
+def row_totals(batch: SparseBatch, rows: int) -> Tensor:
+    """Each attribute's count, and its sum of squared values: [2, rows], in float64."""
     counts = batch.attributes.bincount(minlength=rows).double()
     squares = counts
     if batch.values is not None:
@@ -30,23 +46,51 @@ def row_shares(batch: SparseBatch, rows: int, steps: int) -> Tensor:
         slices = (batch.attributes.split(_SLICE_ENTRIES), batch.values.split(_SLICE_ENTRIES))
         for attributes, values in zip(*slices, strict=True):
             squares += attributes.bincount(values.detach().double().square(), minlength=rows)
-    return 1 / ((squares / counts.clamp(min=1)).clamp(min=1) + squares / (steps * _KNEE))
+    return torch.stack([counts, squares])
 
 
-def transition_shares(labels: Tensor, num_labels: int, steps: int) -> Tensor:
-    """[K, K], in float64. A pair is hit at most as often as the rarer of its labels."""
-    counts = labels[labels != IGNORED_TAG].bincount(minlength=num_labels).double()
-    return 1 / (1 + torch.minimum(counts[:, None], counts) / (steps * _KNEE))
+def pair_totals(label_counts: Tensor) -> Tensor:
+    """[K, K]. A pair is hit at most as often as the rarer of its labels."""
+    return torch.minimum(label_counts[:, None], label_counts)
 
 
-def schedule(epoch: int, epochs: int, steps: int, lr: float, l2: float) -> Tensor:
+def label_totals(labels: Tensor, num_labels: int) -> Tensor:
+    return labels[labels != IGNORED_TAG].bincount(minlength=num_labels).double()
+
+
+def shares_of_totals(totals: Tensor, steps: float, lr: float) -> Tensor:
+    """[rows], from `row_totals` over this many steps."""
+    counts, squares = totals
+    return shares(squares / steps, lr, (squares / counts.clamp(min=1)).clamp(min=1))
+
+
+def row_shares(batch: SparseBatch, rows: int, steps: float, lr: float = DEFAULT_LR) -> Tensor:
+    """[rows], in float64."""
+    return shares_of_totals(row_totals(batch, rows), steps, lr)
+
+
+def transition_shares(
+    labels: Tensor, num_labels: int, steps: float, lr: float = DEFAULT_LR
+) -> Tensor:
+    """[K, K], in float64."""
+    return shares(pair_totals(label_totals(labels, num_labels)) / steps, lr)
+
+
+def rates_at(schedule: str, lr: float, elapsed: Tensor, total: float = 1) -> Tensor:
+    """The rate after each of `elapsed` epochs, in a run of `total`."""
+    return lr * SCHEDULES[schedule](elapsed, total)
+
+
+def epoch_schedule(
+    schedule: str, epoch: int, epochs: int, steps: int, lr: float, l2: float
+) -> Tensor:
     """The rate and the decay of each step of an epoch, counted from 0: [steps, 2].
 
     The penalty is one more term of the objective's sum, so it takes one step an epoch, in the
     middle. Every other step then touches only its own rows.
     """
-    done = torch.arange(epoch * steps, (epoch + 1) * steps, dtype=torch.float64, device="cpu")
-    rates = lr * (1 - done / (epochs * steps))
+    elapsed = epoch + torch.arange(steps, dtype=torch.float64, device="cpu") / steps
+    rates = rates_at(schedule, lr, elapsed, epochs)
     decays = torch.zeros_like(rates)
     middle = (steps - 1) // 2
     decays[middle] = 2 * l2 * rates[middle]

@@ -1,109 +1,167 @@
-"""One run of SGD: the corpus and a working copy of the weights, on the device that trains."""
+"""One run of any optimizer over a corpus, an epoch at a time."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from crf_torch import _native
+from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch
 from crf_torch.models import SparseCRF
-from crf_torch.training import rates, reference
-from crf_torch.training.settings import Settings
+from crf_torch.models.memory import require_memory
+from crf_torch.models.sparse_crf import checked_labels
+from crf_torch.sparse.linear import NATIVE_DTYPES
+from crf_torch.training import health
+from crf_torch.training.engine import Task, Weights
+from crf_torch.training.full_batch import FullBatch, memory_needed
+from crf_torch.training.settings import Plan, Settings
+from crf_torch.training.stepping import Stepping
+from crf_torch.training.workers import ALONE, Workers
 
-_FLOPS_A_CALL = 2e10  # some tenths of a second
+# Copies of the weights that each optimizer needs, besides the model's own and FullBatch's.
+_COPIES = {"sgd": 1.1, "smd": 5.5, "lbfgs": 2}
+_SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4}
+_MATRICES = 20  # shaped like the transitions: copies, exponentials and partial gradients
 
 
-def _calls_an_epoch(corpus: SparseBatch, labels: int) -> int:
-    """Python sees Ctrl-C only between calls, so a slow epoch on the CPU is cut into several.
+@dataclass(frozen=True)
+class Epoch:
+    """An epoch of L-BFGS is an iteration, and its loss is the objective."""
 
-    Each call checks the whole corpus, which bounds how many pay.
-    """
-    entries = len(corpus.attributes)
-    flops = labels * (6 * labels * corpus.num_tokens + 3 * entries)
-    return max(1, int(flops / max(_FLOPS_A_CALL, 200 * entries)))
+    number: int  # from 1
+    total: int | None  # None is until convergence
+    loss: float  # the summed negative log-likelihood, of each sequence just before its step
+    seconds: float
 
 
-def padded_width(labels: int) -> int:
-    """Room for the share of the rate, in whole vectors, so that a row spans few cache lines."""
-    return 4 if labels < 4 else (labels + 8) // 8 * 8
+class _Optimizer(Protocol):
+    @property
+    def converged(self) -> bool: ...
+    def iterate(self) -> float: ...
+    def store(self, weights: Weights) -> None: ...
+    def state_dict(self) -> dict[str, Tensor]: ...
+    def load_state_dict(self, state: dict[str, Tensor], /) -> None: ...
 
 
 class Run:
-    """`corpus` and `labels` must be on the CPU, and checked."""
+    """Trains `model` from its present weights. It holds the latest ones only after `store`.
+
+    The model moves to `settings.device`, and the data may be on any device. With several workers,
+    each passes the same model and its own shard. `spare_copies` of the weights must fit too.
+    """
 
     def __init__(
-        self, model: SparseCRF, corpus: SparseBatch, labels: Tensor, settings: Settings
+        self,
+        model: SparseCRF,
+        batch: SparseBatch,
+        labels: Tensor,
+        settings: Settings,
+        workers: Workers = ALONE,
+        spare_copies: int = 0,
     ) -> None:
-        weight = model.weight.detach()
-        device, (rows, columns) = weight.device, weight.shape
-        self.epochs, self._batch_size = settings.epochs_and_batch_size(device, corpus.num_sequences)
-        self._steps = -(-corpus.num_sequences // self._batch_size)
-        calls = _calls_an_epoch(corpus, columns) if device.type == "cpu" else 1
-        self._steps_a_call = -(-self._steps // calls)
-        self._settings = settings
-        self._generator = torch.Generator().manual_seed(int(settings.seed))
-        self._operators = _native.operators("sparse", device)
+        with workers.together():
+            if settings.device is not None:
+                model.to(settings.device)
+            task = _task(model, batch, labels)
+            _require_room(model, settings.chosen_optimizer, spare_copies)
+        self._model = model
+        self.weights = Weights(model.weight.detach(), model.transitions.detach())
+        self.tokens = workers.total(int((task.labels != IGNORED_TAG).sum()))
+        sequences = int(workers.total(batch.num_sequences))
+        self.plan = settings.plan(model.weight.device, sequences)
+        self.epochs_done = 0
+        self._optimizer = _optimizer(task, self.weights, self.plan, workers)
 
-        self._table = weight.new_zeros(rows, padded_width(columns))
-        self.weight = self._table[:, :columns].copy_(weight)
-        self.transitions = model.transitions.detach().clone(memory_format=torch.contiguous_format)
-        row_shares = self._table[:, columns].fill_(1)
-        self._transition_shares = torch.ones_like(self.transitions)
-        if settings.damping:
-            row_shares.copy_(rates.row_shares(corpus, rows, self._steps))
-            self._transition_shares.copy_(rates.transition_shares(labels, columns, self._steps))
-        row_shares *= model.weight.requires_grad
-        self._transition_shares *= model.transitions.requires_grad
+    @property
+    def finished(self) -> bool:
+        return self.epochs_done == self.plan.epochs or self._optimizer.converged
 
-        # The host keeps each sequence's counts of tokens and entries, which size the launches.
-        boundaries = corpus.sequence_offsets
-        self._sizes = torch.stack([boundaries, corpus.token_offsets[boundaries]]).diff().numpy()
-        values = None if corpus.values is None else corpus.values.detach().to(weight.dtype)
-        self._corpus, self._labels = replace(corpus, values=values).to(device), labels.to(device)
+    @property
+    def state_bytes(self) -> int:
+        """About the size of `state_dict` after the first epoch."""
+        return _SAVED_COPIES[self.plan.optimizer] * sum(each.nbytes for each in self.weights)
 
-    def queue_epoch(self, epoch: int) -> Tensor:
-        """Returns the epoch's loss, without waiting for the device."""
-        settings = self._settings
-        order = torch.randperm(self._corpus.num_sequences, generator=self._generator, device="cpu")
-        schedule = rates.schedule(epoch, self.epochs, self._steps, settings.lr, settings.l2)
-        steps = self._steps_a_call
-        if steps >= self._steps:
-            return 0.0 - self._train(order, schedule).sum()
-        calls = map(self._train, order.split(steps * self._batch_size), schedule.split(steps))
-        return 0.0 - torch.cat(list(calls)).sum()
+    def epoch(self) -> Epoch:
+        """Raises FloatingPointError if training diverges, as `store` and `state_dict` do."""
+        began = time.perf_counter()
+        loss = self._optimizer.iterate()
+        self.epochs_done += 1
+        health.check_loss(loss, self.tokens, self._model.num_labels, self.plan, self._where)
+        return Epoch(self.epochs_done, self.plan.epochs, loss, time.perf_counter() - began)
 
-    def _train(self, order: Tensor, schedule: Tensor) -> Tensor:
-        """Takes these steps, and returns the likelihood of each sequence in `order`."""
-        corpus, weights = self._corpus, (self._table, self.transitions, self._transition_shares)
-        if self._operators is None:
-            return reference.train_steps(
-                *weights, corpus, self._labels, order, self._batch_size, schedule
-            )
-        return self._operators.train_steps.default(
-            *weights,
-            corpus.attributes,
-            corpus.token_offsets,
-            corpus.values,
-            corpus.sequence_offsets,
-            self._labels,
-            self._plan(order.numpy()),
-            self._batch_size,
-            schedule,
+    def store(self) -> None:
+        self._optimizer.store(self.weights)
+        torch.autograd.graph.increment_version(list(self._model.parameters()))
+        health.check_weights(self.weights, self.plan, self._where)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All that the later epochs depend on. It is the same on every worker."""
+        tensors = self._optimizer.state_dict()
+        if self.plan.optimizer != "lbfgs":  # whose line search accepts only finite weights
+            health.check_weights(self.weights, self.plan, self._where)
+        return tensors
+
+    def load_state_dict(self, tensors: dict[str, Tensor], epochs_done: int) -> None:
+        self._optimizer.load_state_dict(tensors)
+        self.epochs_done = epochs_done
+
+    @property
+    def _where(self) -> str:
+        return f"in epoch {self.epochs_done}"
+
+
+def train_epochs(
+    model: SparseCRF, batch: SparseBatch, labels: Tensor, settings: Settings | None = None
+) -> Iterator[Epoch]:
+    """Trains an epoch for each item taken from the result. The last one updates `model`."""
+    run = Run(model, batch, labels, settings or Settings())
+
+    def epochs() -> Iterator[Epoch]:
+        while not run.finished:
+            epoch = run.epoch()
+            if run.finished:
+                run.store()
+            yield epoch
+
+    return epochs()
+
+
+def _task(model: SparseCRF, batch: SparseBatch, labels: Tensor) -> Task:
+    if not isinstance(batch, SparseBatch):
+        raise TypeError(f"expected a SparseBatch, got {type(batch).__name__}")
+    if model.weight.dtype not in NATIVE_DTYPES:
+        raise ValueError(f"training needs a float32 or float64 model, got {model.weight.dtype}")
+    corpus, labels = batch.to("cpu"), checked_labels(batch, labels).cpu()
+    health.check_corpus(model, corpus, labels)
+    if corpus.values is not None:
+        corpus = replace(corpus, values=corpus.values.detach().to(model.weight.dtype))
+    pattern = None if model.pattern is None else model.pattern.to(torch.device("cpu"))
+    movable = model.transition_mask & (model.transitions != -torch.inf)
+    return Task(corpus, labels, pattern, movable.cpu())
+
+
+def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _Optimizer:
+    if plan.optimizer != "lbfgs":
+        return Stepping(task, weights, plan, workers)
+    reduce = workers.sum if workers.count > 1 else None
+    return FullBatch(task, weights, l1=plan.l1, l2=plan.l2, reduce=reduce)
+
+
+def _require_room(model: SparseCRF, optimizer: str, spare_copies: int) -> None:
+    weight, transitions = model.weight, model.transitions
+    needed = (_COPIES[optimizer] + spare_copies) * weight.nbytes + _MATRICES * transitions.nbytes
+    if optimizer == "lbfgs":
+        needed += memory_needed(Weights(weight, transitions))
+    if weight.device.type in ("cpu", "cuda"):
+        require_memory(
+            int(needed),
+            weight.device,
+            f"training {weight.numel():,} weights of {model.num_attributes:,} attributes x "
+            f"{model.num_labels:,} labels",
+            "check that the labels aren't the words, or use observed weights or a smaller template",
         )
-
-    def is_finite(self) -> bool:
-        """Whether all weights are, apart from transitions that are barred by -inf."""
-        return bool((self._table.sum() + self.transitions.max()).isfinite())
-
-    def _plan(self, order: np.ndarray) -> Tensor:
-        """The order, and the tokens and the entries before each of its sequences: [3, B + 1]."""
-        pinned = self._table.is_cuda  # so that the copy to the device needn't wait
-        plan = torch.empty(3, len(order) + 1, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        rows = plan.numpy()
-        rows[0, :-1], rows[0, -1], rows[1:, 0] = order, 0, 0
-        self._sizes.take(order, axis=1).cumsum(axis=1, out=rows[1:, 1:])
-        return plan

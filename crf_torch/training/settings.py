@@ -3,48 +3,162 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import torch
 
-#                 epochs, batch size
-_CPU_DEFAULTS = (15, 32)
-_GPU_DEFAULTS = (30, 128)
+from crf_torch.training.rates import DEFAULT_LR, SCHEDULES
+
+
+class _Defaults(NamedTuple):
+    epochs: int
+    batch_size: int
+    lr: float
+
+
+_DEFAULTS = {  # on the CPU, and on a GPU
+    "sgd": (_Defaults(15, 32, DEFAULT_LR), _Defaults(30, 128, DEFAULT_LR)),
+    "smd": (_Defaults(15, 8, 0.03), _Defaults(30, 128, 0.01)),
+}
+_L2, _META_LR, _TRACE_DECAY = 0.15, 0.01, 0.75
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
 _FEWEST_STEPS = 100
+
+# The options that each optimizer takes, besides epochs, l2, seed and device.
+_OPTIONS = {
+    "sgd": ("schedule", "batch_size", "lr", "damping"),
+    "smd": ("schedule", "batch_size", "lr", "damping", "meta_lr", "trace_decay"),
+    "lbfgs": ("l1",),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Settings with every default filled in. What the optimizer doesn't use is 0 or empty."""
+
+    optimizer: str
+    epochs: int | None  # None is until convergence, or until a stream ends
+    l2: float
+    l1: float = 0.0
+    schedule: str = ""
+    batch_size: int = 0
+    lr: float = 0.0
+    damping: bool = False
+    meta_lr: float = 0.0
+    trace_decay: float = 0.0
+    seed: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How to minimise the summed negative log-likelihood + l2 * ||w||^2.
+    """How to minimise the summed negative log-likelihood + l1 * ||w||_1 + l2 * ||w||^2.
 
-    The rate falls linearly from `lr` to 0, and applies to the gradient summed over `batch_size`
-    sequences. `damping` lowers it for weights that a step hits many times, or with large values.
-    Left as None, `device` is the model's, and `epochs` and `batch_size` suit the device.
+    None is the default for the optimizer and the device; for `device`, it is the model's.
+    docs/training.md describes each option.
     """
 
+    optimizer: str | None = None
+    schedule: str | None = None
     epochs: int | None = None
     batch_size: int | None = None
-    lr: float = 0.2
-    l2: float = 0.15
-    damping: bool = True
-    seed: int = 0
+    lr: float | None = None
+    meta_lr: float | None = None
+    trace_decay: float | None = None
+    damping: bool | None = None
+    l1: float | None = None
+    l2: float | None = None
+    seed: int | None = None
     device: torch.device | str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
-                raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
-        if not (isinstance(self.lr, Real) and 0 < self.lr < math.inf):
-            raise ValueError(f"lr must be a finite number above 0, got {self.lr!r}")
-        if not (isinstance(self.l2, Real) and 0 <= self.l2 < math.inf):
-            raise ValueError(f"l2 must be a finite number of at least 0, got {self.l2!r}")
-        if not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**64):
-            raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, got {self.seed!r}")
+        for name, value in self.given().items():
+            kind, accepts, wanted = _RULES[name]
+            if not (isinstance(value, _ACCEPTED[kind]) and accepts(value)):
+                raise ValueError(f"{name} must be {wanted}, got {value!r}")
+            object.__setattr__(self, name, kind(value))  # such as JSON can hold
+        self._check_optimizer_takes_them()
 
-    def epochs_and_batch_size(self, device: torch.device, sequences: int) -> tuple[int, int]:
-        epochs, batch_size = _CPU_DEFAULTS if device.type == "cpu" else _GPU_DEFAULTS
-        batch_size = self.batch_size or min(batch_size, max(1, sequences // _FEWEST_STEPS))
-        return int(self.epochs or epochs), min(int(batch_size), sequences)
+    def given(self) -> dict[str, Any]:
+        """The options that aren't None, without the device."""
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "device"}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def chosen_optimizer(self) -> str:
+        return self.optimizer or ("lbfgs" if self.l1 else "sgd")
+
+    @property
+    def whole_corpus_reason(self) -> str | None:
+        """Why one pass over a stream can't follow these settings, if it can't."""
+        if self.chosen_optimizer == "lbfgs":
+            return "the lbfgs optimizer"
+        if (self.epochs or 1) > 1:
+            return "more than one epoch"
+        return "the linear schedule" if self.schedule == "linear" else None
+
+    def plan(self, device: torch.device, sequences: int | None = None) -> Plan:
+        """The plan for a corpus of this many sequences; without a number, for a stream."""
+        optimizer, l2 = self.chosen_optimizer, _first(self.l2, _L2)
+        if optimizer == "lbfgs":
+            return Plan(optimizer, self.epochs, l2, self.l1 or 0.0)
+        defaults = _DEFAULTS[optimizer][device.type != "cpu"]
+        if sequences is None:
+            epochs, schedule = None, self.schedule or "inverse"
+            batch_size = self.batch_size or defaults.batch_size
+        else:
+            epochs, schedule = self.epochs or defaults.epochs, self.schedule or "linear"
+            suited = min(defaults.batch_size, max(1, sequences // _FEWEST_STEPS))
+            batch_size = min(self.batch_size or suited, sequences)
+        # Whoever names both a rate and one of the textbook schedules means the textbook update.
+        is_plain = self.lr is not None and self.schedule in ("constant", "inverse")
+        is_smd = optimizer == "smd"
+        return Plan(
+            optimizer,
+            epochs,
+            l2,
+            schedule=schedule,
+            batch_size=batch_size,
+            lr=self.lr or defaults.lr,
+            damping=_first(self.damping, not is_plain and not is_smd),
+            meta_lr=_first(self.meta_lr, _META_LR) if is_smd else 0.0,
+            trace_decay=_first(self.trace_decay, _TRACE_DECAY) if is_smd else 0.0,
+            seed=self.seed or 0,
+        )
+
+    def _check_optimizer_takes_them(self) -> None:
+        optimizer = self.chosen_optimizer
+        for name, value in self.given().items():
+            takers = [each for each, names in _OPTIONS.items() if name in names]
+            asks_nothing = name in ("l1", "damping") and not value
+            if takers and optimizer not in takers and not asks_nothing:
+                why = ", which l1 needs," if self.l1 and not self.optimizer else ""
+                raise ValueError(
+                    f"the {optimizer} optimizer{why} can't use {name} "
+                    f"(--{name.replace('_', '-')}); leave it out, or use the optimizer "
+                    f"{' or '.join(takers)}"
+                )
+
+
+def _first(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+_ACCEPTED: dict[type, type] = {str: str, int: Integral, float: Real, bool: bool}
+_COUNT = (int, lambda n: n >= 1, "a whole number of at least 1")
+_AMOUNT = (float, lambda x: 0 <= x < math.inf, "a finite number of at least 0")
+_RULES: dict[str, tuple[type, Any, str]] = {
+    "optimizer": (str, _OPTIONS.__contains__, "sgd, smd or lbfgs"),
+    "schedule": (str, SCHEDULES.__contains__, "linear, constant or inverse"),
+    "epochs": _COUNT,
+    "batch_size": _COUNT,
+    "lr": (float, lambda x: 0 < x < math.inf, "a finite number above 0"),
+    "meta_lr": _AMOUNT,
+    "trace_decay": (float, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
+    "damping": (bool, lambda _: True, "True or False"),
+    "l1": _AMOUNT,
+    "l2": _AMOUNT,
+    "seed": (int, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),
+}
+OPTION_NAMES = tuple(_RULES)

@@ -9,7 +9,7 @@ from crf_torch import Tagger
 from crf_torch.data.columns import MAX_COLUMNS
 from crf_torch.data.presets import resolve_template
 from crf_torch.models import memory
-from crf_torch.tagger import fitting, pipeline
+from crf_torch.tagger import building, fitting, pipeline
 from tests.tagger.files import write_columns
 
 
@@ -68,8 +68,54 @@ def test_files_and_lists_give_one_model(tagger, training, testing, tmp_path):
 
 def test_options_reach_the_trainer(tagger, training):
     assert len(Tagger(epochs=2).fit(training).history) == 2
-    for option in ({"seed": 5}, {"lr": 0.01}, {"l2": 7}, {"batch_size": 16}):
-        assert Tagger(**option).fit(training).history[-1].loss != tagger.history[-1].loss
+    smd = {"optimizer": "smd"}
+    options = [{}, {"seed": 5}, {"lr": 0.01}, {"l2": 7}, {"batch_size": 16}, {"damping": False}]
+    options += [{"schedule": "inverse"}, smd, smd | {"meta_lr": 0.5}, smd | {"trace_decay": 0.1}]
+    options += [{"optimizer": "lbfgs"}, {"l1": 0.5}, {"weights": "observed"}]
+    options += [{"min_frequency": 3}, {"init_weight": 0.5}]
+    losses = {Tagger(epochs=2, **each).fit(training[:40]).history[-1].loss for each in options}
+    assert len(losses) == len(options)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "smd", "lbfgs"])
+def test_each_optimizer_learns_what_only_edge_weights_can_tell(optimizer, tmp_path):
+    # "same" repeats the last label and "flip" changes it.
+    generator, data, labels = random.Random(0), [], []
+    for _ in range(40):
+        moves = generator.choices(["same", "flip"], k=3)
+        first = generator.randint(0, 1)
+        data.append([[f"start{first}"], *([move] for move in moves)])
+        labels.append(["XY"[(first + moves[:n].count("flip")) % 2] for n in range(4)])
+    options = {"format": "attributes", "optimizer": optimizer}
+    assert Tagger(**options).fit(data, labels).evaluate(data, labels).accuracy < 0.9
+    Tagger(edges=True, **options).fit(data, labels).save(tmp_path / "model")
+    loaded = Tagger.load(tmp_path / "model")
+    assert loaded.tag(data) == labels and loaded.template is None
+    assert loaded.fit(data, labels).tag(data) == labels  # with the options that were saved
+
+
+def test_fit_continues_from_a_tagger_or_a_file_and_leaves_it_alone(tagger, testing, tmp_path):
+    before, more = saved_bytes(tagger, tmp_path), [[("in", "O"), ("1999", "B-YEAR")]] * 5
+    continued = Tagger().fit(more, init=tagger)
+    assert saved_bytes(tagger, tmp_path) == before
+    from_file = Tagger().fit(more, init=tmp_path / "model")
+    assert saved_bytes(from_file, tmp_path) == saved_bytes(continued, tmp_path)
+    assert continued.tag(more) == answers(more)
+    assert continued.evaluate(testing).f1 > 0.8 > Tagger().fit(more).evaluate(testing).f1
+
+
+def test_partial_fit_goes_on_from_any_model(training, testing, tmp_path):
+    tagger = Tagger().partial_fit(training[:5])
+    early = tagger.evaluate(testing).f1
+    with pytest.raises(ValueError, match="3 columns"):
+        tagger.partial_fit([[("a", "b", "O")]])
+    assert tagger.evaluate(testing).f1 == early
+    assert tagger.partial_fit(training[5:]).evaluate(testing).f1 > early
+    tagger.save(tmp_path / "model")
+    for each in (Tagger.load(tmp_path / "model"), pickle.loads(pickle.dumps(tagger))):
+        assert each.tag(testing) == tagger.tag(testing) and repr(each) == repr(tagger)
+        assert each.partial_fit([[("1999", "B-YEAR")]]).labels == [*tagger.labels, "B-YEAR"]
+    assert tagger.fit([[("a", "X")]]).labels == ["X"]
 
 
 def test_tagging_in_parts_changes_nothing(tagger, testing, monkeypatch):
@@ -103,7 +149,7 @@ def test_copies_and_non_ascii_names(duplicate, tmp_path):
     tagger = duplicate(Tagger("U:%x[0,0|shape]\nB", epochs=3)).fit(data)
     assert tagger.tag(data) == answers(data)
     twin = duplicate(tagger)
-    assert repr(twin) == repr(tagger) == "<Tagger: 3 labels, 3 attributes from 1 U lines, on cpu>"
+    assert repr(twin) == repr(tagger) == "<Tagger: 3 labels, 3 attributes, 18 weights, on cpu>"
     twin.save(tmp_path / "モデル é")
     assert Tagger.load(tmp_path / "モデル é").tag(data) == twin.tag(data) == answers(data)
 
@@ -135,7 +181,7 @@ def test_a_failed_fit_keeps_the_old_model(tagger, training, testing, monkeypatch
         raise KeyboardInterrupt
 
     expected = tagger.tag(testing)
-    monkeypatch.setattr(fitting, "train_epochs", interrupt)
+    monkeypatch.setattr(fitting.Run, "epoch", interrupt)
     with pytest.raises(KeyboardInterrupt):
         tagger.fit([[("a", "X")]])
     assert tagger.tag(testing) == expected
@@ -161,6 +207,11 @@ def test_use_before_fitting(tmp_path):
         (lambda t: Tagger("conll2000").fit([[("a", "X")]]), "column 1 is the label"),
         (lambda t: Tagger('U:%x[0,0|test("z")]').fit([[("a", "X")]]), "no line matches"),
         (lambda t: Tagger(epochs=0), "epochs"),
+        (lambda t: Tagger(weights="some"), "weights must be all or observed"),
+        (lambda t: Tagger().fit([[("a", "X")]], resume=True), "path of the checkpoint"),
+        (lambda t: Tagger("U").fit([[("a", "X")]], init=t), "not the initial model's"),
+        (lambda t: Tagger(weights="observed").fit([[("a", "X")]], init=t), "initial model it is"),
+        (lambda t: Tagger().fit([[("a", "X")]], init=Tagger()), "no model yet"),
         (lambda t: Tagger(lr=float("nan")), "lr"),
         (lambda t: Tagger(device="gpu"), "unknown device 'gpu'"),
         (lambda t: Tagger(device="cuda:99"), "cuda:99 isn't available"),
@@ -204,7 +255,7 @@ def test_words_in_the_label_column(monkeypatch):
     swapped = [[("O", f"word{i}")] for i in range(20_000)]
     with pytest.warns(UserWarning, match="200 distinct labels.*move the label to the last column"):
         Tagger(epochs=1).fit(swapped[:200])
-    monkeypatch.delattr(fitting, "collect_attributes")  # the refusal comes before that work
+    monkeypatch.delattr(building, "collect_attributes")  # the refusal comes before that work
     with pytest.raises(ValueError, match=r"20,000 distinct labels.* 1\.6 GB.*move the label"):
         Tagger().fit(swapped)
     with pytest.raises(ValueError, match=r"2,000 distinct labels.* 16\.0 MB.*move the label"):
@@ -214,14 +265,14 @@ def test_words_in_the_label_column(monkeypatch):
 @pytest.mark.parametrize(
     ("available", "message"),
     [
-        (1_000_000, r"2,000 attributes x 100 labels would need about \d\.\d MB"),
-        (100, "2,000 tokens"),
+        (1_000_000, r"2,000 attributes x 100 labels.* would need about \d\.\d MB.*observed"),
+        (100, "2,000 tokens.*smaller template"),
     ],
 )
 def test_a_model_too_large_for_memory(monkeypatch, available, message):
     monkeypatch.setattr(memory, "available_memory", lambda device: available)
     data = [[(f"word{i}", f"label{i % 100}")] for i in range(2000)]
-    with pytest.raises(MemoryError, match=f"{message}.*smaller template"):
+    with pytest.raises(MemoryError, match=message):
         Tagger("U:%x[0,0]").fit(data)
 
 

@@ -1,0 +1,76 @@
+"""The checkpoint file: safetensors with a checksum. docs/training.md gives the format."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.numpy
+import torch
+from torch import Tensor
+
+from crf_torch.data.files import FilePath
+from crf_torch.tagger.output import replacing, starts_like
+
+FORMAT_VERSION = 1
+
+_METADATA_KEY = "crf_torch_checkpoint"
+_NOTES = "notes"  # JSON, in a tensor so that it may be long
+
+
+class Checkpoint(NamedTuple):
+    notes: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
+    tensors = {name: t.detach().cpu().contiguous() for name, t in checkpoint.tensors.items()}
+    text = bytearray(json.dumps(checkpoint.notes), "ascii")
+    tensors[_NOTES] = torch.frombuffer(text, dtype=torch.uint8)
+    header = {"format_version": FORMAT_VERSION, "checksum": _checksum(tensors)}
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    try:
+        with replacing(path) as temporary:
+            safetensors.numpy.save_file(arrays, temporary, {_METADATA_KEY: json.dumps(header)})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+def load_checkpoint(path: FilePath) -> Checkpoint:
+    name = os.fspath(path)
+    try:
+        with safetensors.safe_open(name, framework="numpy") as file:
+            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+            if (version := header["format_version"]) == FORMAT_VERSION:
+                tensors = {key: torch.from_numpy(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+                if _checksum(tensors) != header["checksum"]:
+                    raise ValueError("its checksum is wrong")
+                return Checkpoint(json.loads(tensors.pop(_NOTES).numpy().tobytes()), tensors)
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{name} is damaged ({error}); delete it to train afresh") from None
+    raise ValueError(
+        f"{name} has format version {version}, and this crf-torch reads {FORMAT_VERSION}; "
+        "resume with the crf-torch that wrote it, or delete it to train afresh"
+    )
+
+
+def is_checkpoint(path: FilePath) -> bool:
+    """True also of one that is cut short, even to nothing."""
+    return os.path.isfile(path) and (not os.path.getsize(path) or starts_like(path, _METADATA_KEY))
+
+
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """The CRC-32 of the tensors' bytes, end to end."""
+    crc = 0
+    for tensor in tensors:
+        crc = zlib.crc32(tensor.detach().cpu().contiguous().numpy().data, crc)
+    return crc
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    """Of the names, types and shapes too."""
+    names = sorted(tensors)
+    layout = [(name, tensors[name].numpy().dtype.name, tensors[name].shape) for name in names]
+    return zlib.crc32(json.dumps(layout).encode(), checksum(map(tensors.__getitem__, names)))

@@ -1,0 +1,49 @@
+"""The record of a run's epochs, and its display while training goes on."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from crf_torch.tagger.scoring import LabelScores, Scores
+from crf_torch.training.settings import Plan
+
+
+@dataclass(frozen=True)
+class EpochRecord:
+    number: int  # from 1
+    loss: float
+    seconds: float
+    dev: Scores | None
+
+
+def record_from_dict(fields: dict[str, Any]) -> EpochRecord:
+    """Undoes `dataclasses.asdict`."""
+    if dev := fields["dev"]:
+        labels = {name: LabelScores(**scores) for name, scores in dev["labels"].items()}
+        dev = Scores(**dev | {"labels": labels})
+    return EpochRecord(**fields | {"dev": dev})
+
+
+@contextmanager
+def progress_display(plan: Plan, done: int) -> Iterator[Callable[[EpochRecord], None]]:
+    """A bar on a terminal; a line an epoch in logs and notebooks, and whenever there are scores."""
+    from tqdm import tqdm
+
+    measure = "objective" if plan.optimizer == "lbfgs" else "loss"
+    of_total = f"/{plan.epochs}" if plan.epochs else ""
+
+    def show(record: EpochRecord) -> None:
+        loss = f"{measure} {record.loss:,.1f}"
+        line = f"epoch {record.number}{of_total}: {loss}"
+        if record.dev:
+            line += f", dev F1 {100 * record.dev.f1:.2f}, accuracy {100 * record.dev.accuracy:.2f}"
+        if record.dev or bar.disable:
+            bar.write(line, file=sys.stderr)
+        bar.set_postfix_str(loss, refresh=False)
+        bar.update()
+
+    options = {"unit": "epoch", "leave": False, "disable": None, "file": sys.stderr}
+    with tqdm(total=plan.epochs, initial=done, **options) as bar:
+        yield show

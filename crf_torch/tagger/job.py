@@ -1,0 +1,162 @@
+"""The train command's work: from a file or a stream to a saved model, alone or under torchrun."""
+
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
+
+from crf_torch import __version__
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.formats import read_corpus
+from crf_torch.data.presets import template_file
+from crf_torch.tagger.checkpoints import check_checkpoint_path
+from crf_torch.tagger.checks import usable_device
+from crf_torch.tagger.fitting import Fitting
+from crf_torch.tagger.model_file import load_model, save_model
+from crf_torch.tagger.output import check_output
+from crf_torch.tagger.recipe import Recipe
+from crf_torch.tagger.streaming import train_stream
+from crf_torch.training.workers import Workers, joined, local_device
+
+Say = Callable[[str], None]
+
+
+class Outcome(NamedTuple):
+    report: dict[str, Any] | None = None  # for --json, from the first worker
+    signal: int | None = None  # that ended a stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The command's arguments. `options` are those of ModelOptions and Settings."""
+
+    file: str
+    output: str
+    dev: str | None
+    template: str | None
+    init: str | None
+    resume: bool
+    save_every: float | None
+    encoding: str
+    device: str
+    as_json: bool
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, **arguments: Any) -> "Job":
+        own = {f.name: arguments.pop(f.name) for f in fields(cls) if f.name != "options"}
+        return cls(**own, options=arguments)
+
+    def run(self, say: Say) -> Outcome:
+        # Workers meet before anything can fail, so that none waits for one that has given up.
+        with joined() as workers, warnings.catch_warnings():
+            if not workers.is_first:
+                warnings.simplefilter("ignore")
+            with workers.together():
+                recipe = self._check(workers)
+            workers.require_same({"version": __version__})
+            if self._is_stream(recipe):
+                return self._train_on_stream(recipe, say)
+            return self._train_on_corpus(recipe, workers, say if workers.is_first else _keep_quiet)
+
+    @property
+    def _checkpoint(self) -> str:
+        return f"{self.output}.checkpoint"
+
+    def _check(self, workers: Workers) -> Recipe:
+        device = usable_device(local_device(self.device))
+        if device.type == "cuda" and workers.count > 1:
+            torch.cuda.set_device(device)  # where NCCL exchanges
+        start = None if self.init is None else load_model(self.init, device)
+        recipe = Recipe.of(self.template, self.options, device, start)
+        is_stream = self._is_stream(recipe)
+        if workers.count > 1 and "-" in (self.file, self.dev, self.template):
+            raise ValueError("several workers can't share standard input; name a file")
+        if is_stream and self.resume:
+            raise ValueError(
+                "a stream can't be read again, so it has no checkpoint to --resume; "
+                "continue from its saved model with --init"
+            )
+        if self.save_every is not None and not is_stream:
+            raise ValueError("--save-every is for one pass over standard input; leave it out")
+        if workers.is_first:
+            sources = (self.file, self.dev, self.template and template_file(self.template))
+            check_output(self.output, filter(None, sources))
+            if not is_stream:
+                check_checkpoint_path(self._checkpoint)
+        return recipe
+
+    def _is_stream(self, recipe: Recipe) -> bool:
+        return self.file == "-" and recipe.whole_corpus_reason is None
+
+    def _read_dev(self, recipe: Recipe) -> Corpus | None:
+        if self.dev is None:
+            return None
+        return read_corpus(self.dev, recipe.options.format, self.encoding)
+
+    def _train_on_stream(self, recipe: Recipe, say: Say) -> Outcome:
+        cadence = {} if self.save_every is None else {"save_every": self.save_every}
+        result = train_stream(
+            recipe.learner(),
+            self.output,
+            encoding=self.encoding,
+            dev=self._read_dev(recipe),
+            say=say,
+            **cadence,
+        )
+        return Outcome(result.to_dict() if self.as_json else None, result.signal)
+
+    def _train_on_corpus(self, recipe: Recipe, workers: Workers, say: Say) -> Outcome:
+        started = time.perf_counter()
+        fitting = self._prepare(recipe, workers, say)
+        try:
+            fitting.run(progress=workers.is_first, resume=self.resume, say=say)
+            seconds = time.perf_counter() - started
+            # Every worker takes part, whether or not it was given --json itself.
+            objective = fitting.objective() if workers.total(self.as_json) else None
+            with workers.together():
+                if workers.is_first:
+                    save_model(fitting.pipeline, self.output)
+                    fitting.remove_checkpoint()
+        except (KeyboardInterrupt, OSError):
+            if fitting.checkpoints and (epoch := fitting.checkpoints.epoch):
+                say(f"{self._checkpoint} holds epoch {epoch}; add --resume to continue from it")
+            raise
+
+        best = fitting.best
+        kept = f", keeping epoch {best.number}" if best else ""
+        say(f"trained in {seconds:.1f} s{kept}; saved {self.output}")
+        report: dict[str, Any] = {
+            "epochs": len(fitting.history),
+            "objective": objective,
+            "seconds": seconds,
+            "weights": fitting.pipeline.crf.num_weights,
+        }
+        if best and best.dev:
+            report |= {"best_epoch": best.number, "dev": best.dev.to_dict()}
+        return Outcome(report if self.as_json and workers.is_first else None)
+
+    def _prepare(self, recipe: Recipe, workers: Workers, say: Say) -> Fitting:
+        """The corpus's text is let go when this returns."""
+        if self.file == "-":
+            say(f"reading all of standard input first, for {recipe.whole_corpus_reason}")
+        with workers.together():
+            corpus = read_corpus(self.file, recipe.options.format, self.encoding)
+            dev = self._read_dev(recipe) if workers.is_first else None
+        fitting = Fitting(corpus, dev, recipe, self._checkpoint, workers)
+        pipeline = fitting.pipeline
+        say(
+            f"{corpus.name}: {corpus.sequences:,} sequences, {corpus.tokens:,} tokens, "
+            f"{len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes, "
+            f"{pipeline.crf.num_weights:,} weights"
+            + f", on {workers.count} workers"
+            * (workers.count > 1)
+        )
+        return fitting
+
+
+def _keep_quiet(message: str) -> None:
+    pass

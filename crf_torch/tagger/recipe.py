@@ -1,0 +1,79 @@
+"""Everything that decides a trained tagger, apart from its data."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crf_torch.data.batch import SparseBatch
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.files import FilePath
+from crf_torch.data.presets import resolve_template
+from crf_torch.tagger.building import build_pipeline
+from crf_torch.tagger.growing import grow
+from crf_torch.tagger.learner import Learner
+from crf_torch.tagger.options import ModelOptions
+from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.training.settings import Settings
+
+_MODEL_OPTIONS = {field.name for field in fields(ModelOptions)}
+_FIXED_FOR_GOOD = ("format", "weights", "edges")  # the others apply to new attributes
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    template: FilePath | None
+    options: ModelOptions
+    settings: Settings
+    device: torch.device
+    start: Pipeline | None = None  # the model to continue from, which is never changed
+
+    @classmethod
+    def of(
+        cls,
+        template: FilePath | None,
+        given: dict[str, Any],
+        device: torch.device,
+        start: Pipeline | None = None,
+    ) -> "Recipe":
+        """`given` holds fields of ModelOptions and of Settings. None leaves one at its default."""
+        given = {name: value for name, value in given.items() if value is not None}
+        shape = {name: given.pop(name) for name in _MODEL_OPTIONS & given.keys()}
+        if start is None:
+            return cls(template, ModelOptions(**shape), Settings(**given), device)
+        _check_template(template, start)
+        for name in _FIXED_FOR_GOOD:
+            if shape.get(name, had := getattr(start.options, name)) != had:
+                raise ValueError(
+                    f"{name} is {shape[name]}, but in the initial model it is {had}, and that "
+                    "can't change; leave it out, or train afresh"
+                )
+        options = replace(start.options, **shape)
+        return cls(template, options, Settings(**given), device, replace(start, options=options))
+
+    @property
+    def whole_corpus_reason(self) -> str | None:
+        """Why one pass over a stream can't follow this recipe, if it can't."""
+        frequency = "a minimum frequency" if self.options.min_frequency > 1 else None
+        return self.settings.whole_corpus_reason or frequency
+
+    def learner(self) -> Learner:
+        given = self.settings.given()
+        return Learner(self.template, self.options, given, self.device, self.start)
+
+    def build(self, corpus: Corpus) -> tuple[Pipeline, SparseBatch, Tensor]:
+        """The pipeline before training, and the corpus's attributes and tags."""
+        if self.start is None:
+            return build_pipeline(corpus, self.template, self.options, self.device)
+        return grow(self.start, corpus)
+
+
+def _check_template(template: FilePath | None, start: Pipeline) -> None:
+    if template is None or template == "default":
+        return
+    if not start.template or resolve_template(template, start.columns).text != start.template.text:
+        raise ValueError(
+            "the template is not the initial model's, and that can't change; "
+            "leave it out, or train afresh"
+        )

@@ -1,0 +1,69 @@
+"""Checks on training: of the data before it, and of the loss and the weights as it goes."""
+
+from __future__ import annotations
+
+import math
+from typing import NoReturn
+
+from torch import Tensor
+
+from crf_torch.chain.inputs import IGNORED_TAG
+from crf_torch.data.batch import SparseBatch
+from crf_torch.models import SparseCRF
+from crf_torch.sparse import reference
+from crf_torch.training.engine import Weights
+from crf_torch.training.settings import Plan
+
+_BLOWN_UP = 1000  # times the loss of guessing
+
+
+def guessing_loss(tokens: float, labels: int) -> float:
+    """The loss of a model whose weights are all 0."""
+    return tokens * math.log(max(labels, 2))
+
+
+def check_loss(loss: float, tokens: float, labels: int, plan: Plan, where: str) -> None:
+    """`where` follows "training diverged", as in "in epoch 3"."""
+    if not math.isfinite(loss):
+        diverged(f"the loss is {loss}", plan, where)
+    if plan.optimizer != "lbfgs" and loss > _BLOWN_UP * guessing_loss(max(tokens, 1), labels):
+        diverged(f"the loss is {loss:.3g}, over {_BLOWN_UP:,} times that of guessing", plan, where)
+
+
+def check_weights(weights: Weights, plan: Plan, where: str) -> None:
+    """All must be finite, apart from transitions that are barred by -inf."""
+    if not (weights.weight.sum() + weights.transitions.max()).isfinite():
+        diverged("a weight overflowed", plan, where)
+
+
+def diverged(symptom: str, plan: Plan, where: str) -> NoReturn:
+    mends = []
+    if plan.optimizer != "lbfgs":
+        mends.append(f"a learning rate below {plan.lr:g}")
+        mends += [f"a meta_lr below {plan.meta_lr:g}"] * (plan.meta_lr > 0)
+        mends += ["damping"] * (not plan.damping)
+    advice = ", ".join([*mends, "or " * bool(mends) + "smaller attribute values"])
+    raise FloatingPointError(f"training diverged {where}: {symptom}; use {advice}")
+
+
+def check_corpus(model: SparseCRF, corpus: SparseBatch, labels: Tensor) -> None:
+    """A GPU reports bad data only as NaN, so it is checked here, once."""
+    reference.check_offsets(corpus.sequence_offsets, corpus.num_tokens, "sequence_offsets")
+    reference.check_entries(corpus, model.num_attributes)
+    live = labels != IGNORED_TAG
+    if not live.any():
+        raise ValueError("the training set has no labelled tokens")
+    outside = live & ((labels < 0) | (labels >= model.num_labels))
+    if outside.any():
+        token = int(outside.nonzero()[0])
+        raise ValueError(
+            f"label {int(labels[token])} of token {token} is outside 0 to {model.num_labels - 1}"
+        )
+    if corpus.values is not None:
+        values = corpus.values.detach().to(model.weight.dtype)
+        if not values.isfinite().all():
+            entry = (~values.isfinite()).nonzero()[0, 0]
+            raise ValueError(
+                f"attribute {int(corpus.attributes[entry])} of token "
+                f"{reference.token_of(corpus, entry)} has the value {float(values[entry])}"
+            )

@@ -1,0 +1,97 @@
+"""What training has come to: the objective, and whether the model is of any use."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from crf_torch.data.batch import SparseBatch
+from crf_torch.models import SparseCRF
+from crf_torch.models.sparse_crf import checked_labels
+from crf_torch.sparse import reference
+from crf_torch.training import health, rates
+from crf_torch.training.settings import Plan
+from crf_torch.training.workers import ALONE, Workers
+
+_SCORES_AT_ONCE = 2**20  # in the part of a corpus that is scored at a time
+_SAMPLED_SEQUENCES = 128
+_WORSE_THAN_GUESSING = 2  # times its loss
+
+
+@torch.no_grad()
+def objective(
+    model: SparseCRF,
+    batch: SparseBatch,
+    labels: Tensor,
+    l2: float,
+    l1: float = 0.0,
+    workers: Workers = ALONE,
+) -> float:
+    """The summed negative log-likelihood + l1 * ||w||_1 + l2 * ||w||^2."""
+    losses = (model.loss(*part, "none") for part in _model_sized_parts(model, batch, labels))
+    total = workers.total(sum(loss.cpu().double().sum().item() for loss in losses))
+    if l1 or l2:
+        movable = model.transition_mask & (model.transitions != -torch.inf)
+        for weights in (*model.weight.flatten().split(_SCORES_AT_ONCE), model.transitions[movable]):
+            sizes = weights.cpu().double().abs()
+            total += (l1 * sizes.sum() + l2 * sizes.square().sum()).item()
+    return total
+
+
+@torch.no_grad()
+def check_useful(
+    model: SparseCRF, batch: SparseBatch, labels: Tensor, plan: Plan, workers: Workers = ALONE
+) -> None:
+    """Catches a blow-up that stayed finite, on a sample of the training data.
+
+    A model far worse than guessing by its loss may still label well, as a perceptron does. That
+    gets a warning. One that labels no better than the commonest label has diverged.
+    """
+    stride = 1 + batch.num_sequences // _SAMPLED_SEQUENCES
+    batch, tokens = batch.select(range(0, batch.num_sequences, stride))
+    labels = labels[tokens]
+    counts = workers.sum(rates.label_totals(labels.cpu(), model.num_labels))
+    loss = objective(model, batch, labels, 0, workers=workers)
+    ratio = loss / health.guessing_loss(max(counts.sum().item(), 1), model.num_labels)
+    if ratio <= _WORSE_THAN_GUESSING:
+        return
+    parts = _model_sized_parts(model, batch, labels)
+    right = workers.total(
+        sum(int((model.viterbi(part).tags == gold).sum()) for part, gold in parts)
+    )
+    symptom = f"the model's loss on its training data is {ratio:,.1f} times that of guessing"
+    if right <= counts.max():
+        symptom += ", and it labels no better than the commonest label does"
+        health.diverged(symptom, plan, "by its end")
+    warnings.warn(f"{symptom}; a learning rate below {plan.lr:g} should do better", stacklevel=2)
+
+
+def _model_sized_parts(
+    model: SparseCRF, batch: SparseBatch, labels: Tensor
+) -> Iterator[tuple[SparseBatch, Tensor]]:
+    labels, device = checked_labels(batch, labels), model.weight.device
+    has_edges = model.pattern is not None and model.pattern.has_edges
+    scores_a_token = model.num_labels ** (1 + has_edges)
+    for part, tokens in _parts(batch, max(1, _SCORES_AT_ONCE // scores_a_token)):
+        yield part.to(device), labels[tokens].to(device)
+
+
+def _parts(batch: SparseBatch, tokens: int) -> Iterator[tuple[SparseBatch, slice]]:
+    """Runs of whole sequences, of about this many tokens each, as views."""
+    boundaries = batch.sequence_offsets.cpu()
+    reference.check_offsets(boundaries, batch.num_tokens, "sequence_offsets")
+    first = 0
+    for count in (boundaries[:-1] // tokens).unique_consecutive(return_counts=True)[1].tolist():
+        sequences = batch.sequence_offsets[first : first + count + 1]
+        begin, end = int(boundaries[first]), int(boundaries[first + count])
+        offsets = batch.token_offsets[begin : end + 1]
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        values = None if batch.values is None else batch.values[entries]
+        part = SparseBatch(
+            batch.attributes[entries], offsets - entries.start, sequences - begin, values
+        )
+        yield part, slice(begin, end)
+        first += count

@@ -1,0 +1,132 @@
+"""Epochs of SGD or SMD on an engine, in one process or merged over several."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from crf_torch.training import rates
+from crf_torch.training.engine import Sgd, Smd, State, Task, Weights, make_engine
+from crf_torch.training.merging import MERGES_AN_EPOCH, Merging, per_weight
+from crf_torch.training.settings import Plan
+from crf_torch.training.workers import Workers
+
+_FLOPS_A_CALL = 1e10  # some tenths of a second
+_SAMPLED_ENTRIES = 4096
+
+
+class Stepping:
+    """Like FullBatch, but an iteration is an epoch of steps. `task` is this worker's shard."""
+
+    converged = False
+
+    def __init__(self, task: Task, weights: Weights, plan: Plan, workers: Workers) -> None:
+        self._plan, self._workers, self._weights = plan, workers, weights
+        self._sequences = task.corpus.num_sequences
+        self._largest_shard = max(workers.gather_json(self._sequences))
+        self._steps = -(-self._sequences // plan.batch_size)
+        self._steps_a_call = self._steps
+        if weights.weight.device.type == "cpu":
+            # Python sees Ctrl-C only between calls, so a slow epoch is cut into several.
+            self._steps_a_call = max(1, int(self._steps * min(1, _FLOPS_A_CALL / _flops(task))))
+        self._generator = torch.Generator().manual_seed(plan.seed)
+        self._epochs_done = 0
+
+        labels = len(weights.transitions)
+        rows = len(weights.weight) if task.pattern is None else len(task.pattern.offsets) - 1
+        shares = Weights(weights.weight.new_ones(rows), torch.ones_like(weights.transitions))
+        if plan.damping or workers.count > 1:
+            totals = workers.sum(rates.row_totals(task.corpus, rows))
+            pairs = rates.pair_totals(workers.sum(rates.label_totals(task.labels, labels)))
+        if plan.damping:
+            steps = workers.total(self._steps)
+            shares.weight.copy_(rates.shares_of_totals(totals, steps, plan.lr))
+            shares.transitions.copy_(rates.shares(pairs / steps, plan.lr))
+        self._merging = None
+        if workers.count > 1:
+            self._merging = Merging(task, weights, Weights(totals[1], pairs), shares, workers)
+
+        if plan.optimizer == "smd":
+            row_gains = per_weight(shares.weight, task.pattern).expand_as(weights.weight)
+            gains = Weights(row_gains.contiguous(), shares.transitions)
+            state = State(weights, gains, Weights(*map(torch.zeros_like, weights)))
+            self._engine = make_engine(task, state, Smd(plan.meta_lr, plan.trace_decay))
+        else:
+            self._engine = make_engine(task, State(weights), Sgd(*shares))
+
+    def iterate(self) -> float:
+        """The summed loss of the whole corpus, each sequence's from just before its step."""
+        return self._workers.total(self.queue_epoch().item())
+
+    def queue_epoch(self) -> Tensor:
+        """This shard's loss. One process alone doesn't wait for its device."""
+        plan, epoch = self._plan, self._epochs_done
+        assert plan.epochs is not None
+        # Every worker draws the same numbers, so one generator's state resumes them all.
+        order = torch.randperm(self._largest_shard, generator=self._generator, device="cpu")
+        order = order[order < self._sequences]
+        l2 = plan.l2 / self._workers.count
+        schedule = rates.epoch_schedule(plan.schedule, epoch, plan.epochs, self._steps, plan.lr, l2)
+
+        likelihoods = []
+        rounds = 1 if self._merging is None else MERGES_AN_EPOCH
+        for number in range(rounds):
+            begin, end = (self._steps * n // rounds for n in (number, number + 1))
+            for first in range(begin, end, self._steps_a_call):
+                last = min(first + self._steps_a_call, end)
+                chosen = order[first * plan.batch_size : last * plan.batch_size]
+                likelihoods.append(
+                    self._engine.steps(chosen, plan.batch_size, schedule[first:last])
+                )
+            if self._merging is not None:
+                elapsed = torch.tensor(epoch + (number + 0.5) / rounds, dtype=torch.float64)
+                rate = rates.rates_at(plan.schedule, plan.lr, elapsed, plan.epochs)
+                self._merging.merge(self._engine, rate.item())
+        self._epochs_done += 1
+        return 0.0 - torch.cat(likelihoods).sum(dtype=torch.float64)
+
+    def store(self, weights: Weights) -> None:
+        self._engine.store(State(weights))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = self._blank_state()
+        self._engine.store(state)
+        return {
+            **_named(state),
+            "generator": self._generator.get_state(),
+            "epochs": torch.tensor(self._epochs_done, device="cpu"),
+        }
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        state = self._blank_state()
+        for name, tensor in _named(state).items():
+            tensor.copy_(tensors[name])
+        self._engine.load(state)
+        self._generator.set_state(tensors["generator"].cpu())
+        self._epochs_done = int(tensors["epochs"])
+
+    def _blank_state(self) -> State:
+        """Its weights are the model's own, from which the next merge measures its changes."""
+        extras = 2 * (self._plan.optimizer == "smd")
+        blanks = (Weights(*map(torch.empty_like, self._weights)) for _ in range(extras))
+        return State(self._weights, *blanks)
+
+
+def _named(state: State) -> dict[str, Tensor]:
+    return {
+        f"{part}.{name}": tensor
+        for part, weights in state._asdict().items()
+        if weights is not None
+        for name, tensor in weights._asdict().items()
+    }
+
+
+def _flops(task: Task) -> float:
+    """About what an epoch of SGD takes."""
+    corpus, labels = task.corpus, len(task.transition_mask)
+    entries, row_size = len(corpus.attributes), float(labels)
+    if task.pattern is not None and entries:
+        rows = corpus.attributes[:: 1 + entries // _SAMPLED_ENTRIES].long()
+        offsets = task.pattern.offsets
+        row_size = (offsets[rows + 1] - offsets[rows]).double().mean().item()
+    return 6 * labels**2 * corpus.num_tokens + 4 * row_size * entries

@@ -1,0 +1,80 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from crf_torch.training import Settings
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"epochs": 0},
+        {"batch_size": 1.5},
+        {"lr": 0},
+        {"lr": math.nan},
+        {"l1": math.inf},
+        {"l2": -1},
+        {"seed": -1},
+        {"optimizer": "adam"},
+        {"schedule": ["linear"]},
+        {"meta_lr": -1},
+        {"trace_decay": 1.5},
+        {"damping": "no"},
+    ],
+)
+def test_bad_values(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        Settings(**option)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"meta_lr": 0.1}, r"sgd optimizer can't use meta_lr \(--meta-lr\).* smd"),
+        ({"trace_decay": 0}, "sgd optimizer can't use trace_decay"),
+        ({"optimizer": "smd", "l1": 1}, "smd optimizer can't use l1.* lbfgs"),
+        ({"optimizer": "lbfgs", "batch_size": 8}, "can't use batch_size.* sgd or smd"),
+        ({"optimizer": "lbfgs", "schedule": "linear"}, "can't use schedule"),
+        ({"l1": 1, "lr": 0.1}, "lbfgs optimizer, which l1 needs, can't use lr"),
+    ],
+)
+def test_an_option_of_another_optimizer_is_refused_by_name(options, message):
+    with pytest.raises(ValueError, match=message):
+        Settings(**options)
+
+
+def test_only_an_l1_above_0_picks_lbfgs():
+    assert [Settings(l1=l1).plan(CPU, 9).optimizer for l1 in (0, 0.1)] == ["sgd", "lbfgs"]
+
+
+@pytest.mark.parametrize(
+    ("options", "damping"),
+    [
+        ({}, True),
+        ({"lr": 0.01}, True),
+        ({"schedule": "constant"}, True),
+        ({"schedule": "constant", "lr": 0.01}, False),
+        ({"schedule": "inverse", "lr": 0.01}, False),
+        ({"schedule": "inverse", "lr": 0.01, "damping": True}, True),
+        ({"optimizer": "smd"}, False),
+        ({"optimizer": "smd", "damping": True}, True),
+    ],
+)
+def test_when_damping_is_on(options, damping):
+    assert Settings(**options).plan(CPU, 1000).damping == damping
+
+
+def test_default_batches_suit_the_device_and_the_corpus():
+    sizes = [Settings().plan(CPU, count).batch_size for count in (1, 50, 10**6)]
+    assert sizes[:2] == [1, 1] and 1 < sizes[2] < Settings().plan(CUDA, 10**6).batch_size
+    assert Settings(batch_size=256).plan(CPU, 1000).batch_size == 256
+
+
+def test_numpy_numbers_become_plain():
+    given = Settings(epochs=np.int64(3), lr=np.float32(0.5), l2=1).given()
+    assert json.dumps(given) == '{"epochs": 3, "lr": 0.5, "l2": 1.0}'
