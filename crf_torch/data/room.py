@@ -1,0 +1,29 @@
+"""Arrays with room to grow, and the indices of ranges within them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+def with_room(array: NDArray[Any], size: int, axis: int = 0) -> NDArray[Any]:
+    """`array`, or a copy with zeros added, at least `size` long. Growth takes amortised time."""
+    length = array.shape[axis]
+    if size <= length:
+        return array
+    shape = list(array.shape)
+    shape[axis] = max(size, length + length // 2)
+    larger = np.zeros(shape, array.dtype)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
+
+
+def ranges(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
+    """The indices in these ranges, end to end, and the offsets of the ranges among them."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    indices = np.repeat(starts - offsets[:-1], lengths)
+    indices += np.arange(len(indices))
+    return indices, offsets

@@ -1,0 +1,194 @@
+"""Models that take new attributes, labels and weights.
+
+A corpus is cut out of the model as a part: a small model of just its attributes, with whatever
+weights it adds. The part can be trained and then absorbed, or dropped without a trace.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crf_torch.chain.inputs import MAX_LABELS
+from crf_torch.data.attributes import renumber
+from crf_torch.data.batch import SparseBatch
+from crf_torch.data.columns import count_columns
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.dictionary import Dictionary
+from crf_torch.data.growing_dictionary import GrowingDictionary
+from crf_torch.data.room import Indices, with_room
+from crf_torch.data.strings import Strings
+from crf_torch.data.template import Template
+from crf_torch.sparse.pattern import Pattern
+from crf_torch.tagger import building
+from crf_torch.tagger.checks import check_training_data
+from crf_torch.tagger.options import ModelOptions
+from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.weight_stores import Planes, RaggedStore, TableStore, new_planes
+
+_CPU = torch.device("cpu")
+
+
+def grow(pipeline: Pipeline, corpus: Corpus) -> tuple[Pipeline, SparseBatch, Tensor]:
+    """A pipeline with the old weights and those that `corpus` adds; its attributes; its tags."""
+    if corpus.tokens == 0:
+        check_training_data(corpus)  # refuses it
+    model = GrowingModel.of(pipeline)
+    part = model.part(corpus)
+    model.absorb(part)
+    grown = model.pipeline(pipeline.crf.weight.device)
+    grown = replace(pipeline, dictionary=grown.dictionary, labels=grown.labels, crf=grown.crf)
+    return grown, renumber(part.batch, torch.from_numpy(part.rows).int()), part.tags
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    batch: SparseBatch  # its attribute a is `attributes[a]`, and row `rows[a]` of the model
+    tags: Tensor
+    attributes: Dictionary
+    rows: Indices
+    labels: list[str]  # the model's, then the new ones
+    pattern: Pattern | None
+    weights: Planes
+    transition_mask: Tensor
+    transitions: Planes
+    rare: tuple[Strings, Indices] | None  # under the minimum frequency still, and their counts
+
+
+class GrowingModel:
+    """On the CPU, with `planes` numbers for each weight. Rows and labels keep their numbers."""
+
+    def __init__(
+        self, template: Template | None, columns: int, options: ModelOptions, planes: int = 1
+    ) -> None:
+        self.template, self.columns, self.options = template, columns, options
+        self.dictionary = GrowingDictionary()
+        self.labels: list[str] = []
+        self._transitions = new_planes(planes, (0, 0), 0)
+        self._transition_mask = np.zeros((0, 0), np.bool_)
+        self._store: TableStore | RaggedStore = TableStore(self._transitions, options.init_weight)
+        self._rare, self._rare_counts = GrowingDictionary(), np.zeros(1, np.int64)
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, planes: int = 1) -> GrowingModel:
+        """A copy of the pipeline's model."""
+
+        def planes_of(tensor: Tensor) -> Planes:
+            values = new_planes(planes, tuple(tensor.shape), 0)
+            torch.from_numpy(values[0]).copy_(tensor.detach())
+            return values
+
+        crf, initial = pipeline.crf, pipeline.options.init_weight
+        model = cls(pipeline.template, pipeline.columns, pipeline.options, planes)
+        model.dictionary = GrowingDictionary(pipeline.dictionary)
+        model.labels = list(pipeline.labels)
+        model._transitions = planes_of(crf.transitions)
+        model._transition_mask = crf.transition_mask.cpu().numpy()
+        if crf.pattern is None:
+            model._store = TableStore(planes_of(crf.weight), initial)
+        else:
+            model._store = RaggedStore(crf.pattern.to(_CPU), planes_of(crf.weight), initial)
+        return model
+
+    def check_columns(self, corpus: Corpus) -> None:
+        if corpus.tokens == 0 or len(corpus.columns) == self.columns + 1:
+            return
+        if self.template is None:
+            check_training_data(corpus)  # refuses attributes without labels
+        raise ValueError(
+            f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but the model learns from "
+            f"{self.columns + 1}: {self.columns} and a label; give every token the same columns"
+        )
+
+    def part(self, corpus: Corpus) -> Part:
+        """`corpus` must have tokens."""
+        self.check_columns(corpus)
+        labels, tags = self._number_labels(corpus)
+        batch, attributes = building.collect(corpus, self.template)
+        rows, rare = self.dictionary.find(attributes).numpy(), None
+        if self.options.min_frequency > 1:
+            counts = building.count_attributes(batch, attributes).numpy()
+            earlier = self._rare.find(attributes).numpy()
+            counts += self._rare_counts[earlier] * (earlier >= 0)
+            kept = torch.from_numpy((rows >= 0) | (counts >= self.options.min_frequency))
+            rare, rows = (attributes.keep(~kept), counts[~kept.numpy()]), rows[kept.numpy()]
+            batch, attributes = building.keep_attributes(batch, attributes, kept)
+        new = np.flatnonzero(rows < 0)
+        rows[new] = len(self.dictionary) + np.arange(len(new))
+
+        wanted, mask = building.choose_weights(
+            batch, tags, attributes, len(labels), self.template, self.options, _CPU
+        )
+        if isinstance(self._store, TableStore) and wanted is not None:
+            self._store = self._store.as_ragged(len(self.labels))
+        elif isinstance(self._store, RaggedStore) and wanted is None:
+            wanted = Pattern.full(*building.attribute_kinds(attributes, self.options), len(labels))
+        pattern, weights = self._store.read(rows, len(labels), wanted)  # type: ignore[arg-type]
+        mask, transitions = self._transitions_with(mask)
+        return Part(
+            batch, tags, attributes, rows, labels, pattern, weights, mask, transitions, rare
+        )
+
+    def absorb(self, part: Part) -> None:
+        """Takes the weights of the part that was cut out last."""
+        new = part.attributes.keep(torch.from_numpy(part.rows >= len(self.dictionary)))
+        self._store.reserve(part.rows, part.pattern, part.weights)  # type: ignore[arg-type]
+        if part.rare is not None:
+            names, counts = part.rare
+            self._rare_counts = with_room(self._rare_counts, len(self._rare) + len(names))
+            self._rare_counts[self._rare.add(names).numpy()] = counts
+        self.dictionary.append(new)
+        self._store.write(part.rows, part.pattern, part.weights)  # type: ignore[arg-type]
+        self.labels, self._transitions = part.labels, part.transitions
+        self._transition_mask = part.transition_mask.numpy()
+
+    def pipeline(self, device: torch.device) -> Pipeline:
+        """A copy of the whole model."""
+        return self._pipeline_of(self.dictionary.frozen(), np.arange(len(self.dictionary)), device)
+
+    def pipeline_for(self, corpus: Corpus, device: torch.device) -> Pipeline:
+        """A copy of just enough of the model to tag `corpus`, or to say what is wrong with it."""
+        if corpus.tokens and len(corpus.columns) >= (self.template.columns if self.template else 0):
+            attributes = building.collect(corpus, self.template)[1]
+            rows = self.dictionary.find(attributes)
+            if (known := rows >= 0).any():
+                return self._pipeline_of(attributes.keep(known), rows[known].numpy(), device)
+        whole = self.dictionary.frozen()  # a model needs an attribute, and any will do
+        first = Dictionary(whole.data[: whole.offsets[1]], whole.offsets[:2])
+        return self._pipeline_of(first, np.arange(1), device)
+
+    def _pipeline_of(self, attributes: Dictionary, rows: Indices, device: torch.device) -> Pipeline:
+        pattern, weights = self._store.read(rows, len(self.labels))
+        mask = torch.tensor(self._transition_mask, device=_CPU)
+        crf = building.make_model(len(rows), pattern, mask, 0.0, _CPU)
+        crf.weight.data = torch.from_numpy(weights[0] if len(weights) == 1 else weights[0].copy())
+        crf.transitions.data = torch.tensor(self._transitions[0], device=_CPU)
+        labels = list(self.labels)
+        return Pipeline(
+            self.template, self.columns, attributes, labels, crf.to(device), options=self.options
+        )
+
+    def _number_labels(self, corpus: Corpus) -> tuple[list[str], Tensor]:
+        found, tags = building.number_labels(corpus)
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        renumbered = [numbers.setdefault(label, len(numbers)) for label in found]
+        if len(numbers) > MAX_LABELS:
+            token = int((tags == renumbered.index(MAX_LABELS)).nonzero()[0])
+            raise ValueError(
+                f"{corpus.locate(token)}: one label more than the limit of {MAX_LABELS:,}; "
+                "check that the labels aren't the words"
+            )
+        if len(numbers) > len(self.labels):
+            check_training_data(corpus)
+        return list(numbers), torch.from_numpy(np.array(renumbered, np.int64).take(tags.numpy()))
+
+    def _transitions_with(self, wanted: Tensor) -> tuple[Tensor, Planes]:
+        old, mask = len(self.labels), wanted.numpy().copy()
+        mask[:old, :old] |= self._transition_mask
+        values = new_planes(len(self._transitions), mask.shape, 0)
+        values[0, mask] = self.options.init_weight
+        np.copyto(values[:, :old, :old], self._transitions, where=self._transition_mask)
+        return torch.from_numpy(mask), values

@@ -1,0 +1,253 @@
+"""Learns from one corpus after another, in one pass each, while the model grows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from crf_torch.data.corpus import Column, Corpus
+from crf_torch.data.files import FilePath
+from crf_torch.data.presets import word_columns
+from crf_torch.data.room import with_room
+from crf_torch.tagger import building
+from crf_torch.tagger.checks import check_training_data
+from crf_torch.tagger.growing import GrowingModel, Part
+from crf_torch.tagger.options import ModelOptions
+from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.signals import uninterrupted
+from crf_torch.training import Settings, health, rates
+from crf_torch.training.engine import Sgd, Smd, State, Task, Weights, make_engine
+from crf_torch.training.merging import per_weight
+from crf_torch.training.settings import Plan
+
+_CPU = torch.device("cpu")
+_FLOPS_A_CALL = 1e10  # Python sees Ctrl-C only between calls
+
+
+class Learner:
+    """One pass of SGD or SMD over everything that `learn` is given, in that order.
+
+    It goes on from `start`, if there is one, and never changes it. `options` are fields of
+    `Settings`; those that need a whole corpus give way to the defaults.
+    """
+
+    def __init__(
+        self,
+        template: FilePath | None,
+        model_options: ModelOptions,
+        options: dict[str, Any],
+        device: torch.device,
+        start: Pipeline | None = None,
+    ) -> None:
+        self._template, self._options, self._device = template, dict(options), device
+        self.model_options = model_options if start is None else start.options
+        self._settings = _one_pass_settings(options)
+        self._planes = 3 if self._settings.optimizer == "smd" else 1
+        self._model = None if start is None else GrowingModel.of(start, self._planes)
+        self._whole: Pipeline | None = None
+        self._seen_before = 0 if start is None else start.sequences_seen
+        self.sequences = self.tokens = self._steps = 0
+        self.loss = 0.0  # each sequence's negative log-likelihood just before its step, summed
+        self._decay = 0.0  # summed over the steps so far
+        # For each row: its count, its sum of squared values, and the decay that it has had.
+        self._rows = np.zeros((3, 1))
+        self._label_counts = np.zeros(0)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.attributes == 0
+
+    @property
+    def attributes(self) -> int:
+        return 0 if self._model is None else len(self._model.dictionary)
+
+    @property
+    def labels(self) -> list[str]:
+        return [] if self._model is None else list(self._model.labels)
+
+    @property
+    def plan(self) -> Plan:
+        return self._settings.plan(self._device)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        self._device, self._whole = device, None
+
+    @property
+    def adapts_template(self) -> bool:
+        """Whether the first corpus will decide how a preset reads the columns."""
+        is_default = self._template in (None, "default")
+        return self._model is None and self.model_options.has_template and is_default
+
+    def check_columns(self, corpus: Corpus) -> None:
+        if self._model is not None:
+            self._model.check_columns(corpus)
+
+    def learn(self, corpus: Corpus) -> None:
+        """If this fails or is interrupted, nothing has changed."""
+        if corpus.tokens == 0:
+            check_training_data(corpus)  # refuses it
+        model, plan = self._model or self._new_model(corpus), self.plan
+        part = model.part(corpus)
+        schedule = self._schedule(corpus.sequences, plan)
+        self._rows = with_room(self._rows, len(model.dictionary) + len(part.rows), axis=1)
+        rows = self._rows.take(part.rows, axis=1)
+        rows[2, part.rows >= len(model.dictionary)] = self._decay
+        totals = rates.row_totals(part.batch, len(part.rows))
+        label_totals = rates.label_totals(part.tags, len(part.labels))
+        rows[:2] += totals.numpy()
+        label_counts = label_totals.numpy().copy()
+        label_counts[: len(self._label_counts)] += self._label_counts
+
+        shares = _shares(totals, label_totals, len(schedule), plan)
+        running = map(torch.from_numpy, (rows[:2], label_counts))
+        usual = _shares(*running, self._steps + len(schedule), plan)  # type: ignore[call-arg]
+        shares = Weights(*map(torch.minimum, shares, usual))
+        loss = self._train(part, shares, self._decay - rows[2], schedule, corpus, plan)
+
+        decay = rows[2] = self._decay + float(schedule[:, 1].sum())
+        with uninterrupted():
+            model.absorb(part)
+            self._rows[:, part.rows], self._label_counts = rows, label_counts
+            self._model, self._whole, self._decay = model, None, decay
+            self._steps += len(schedule)
+            self.sequences += corpus.sequences
+            self.tokens += corpus.tokens
+            self.loss += loss
+
+    def pipeline(self) -> Pipeline:
+        """A copy of the model, which later learning leaves alone."""
+        if self._whole is None:
+            self._whole = replace(
+                self._learnt().pipeline(self._device),
+                settings=self._options,
+                sequences_seen=self._seen_before + self.sequences,
+            )
+        return self._whole
+
+    def pipeline_for(self, corpus: Corpus) -> Pipeline:
+        """It treats `corpus` as the model would, and is made in time that follows the corpus."""
+        if self._whole is not None or 4 * corpus.tokens >= self.attributes:
+            return self.pipeline()
+        return self._learnt().pipeline_for(corpus, self._device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_whole": None}
+
+    def _learnt(self) -> GrowingModel:
+        if self._model is not None and not self.is_empty:
+            return self._model
+        if (frequency := self.model_options.min_frequency) > 1:
+            raise ValueError(
+                f"no attribute has occurred {frequency:,} times; "
+                "give more data, or lower the minimum frequency"
+            )
+        raise ValueError("no line of the template has matched any token")
+
+    def _new_model(self, corpus: Corpus) -> GrowingModel:
+        if len(corpus.columns) < 1 + self.model_options.has_template:
+            check_training_data(corpus)  # refuses it
+        inputs = corpus.columns[:-1]
+        template = building.choose_template(
+            corpus, self._template, self.model_options, _likely_words(inputs)
+        )
+        return GrowingModel(template, len(inputs), self.model_options, self._planes)
+
+    def _schedule(self, sequences: int, plan: Plan) -> Tensor:
+        """[steps, 2]. The penalty takes one step for each run of steps, in the middle of it."""
+        firsts = np.arange(0, sequences, min(plan.batch_size, sequences))
+        elapsed = (firsts + float(self._seen_before + self.sequences)) / rates.STREAM_EPOCH
+        schedule = np.zeros((len(firsts), 2))
+        schedule[:, 0] = rates.rates_at(plan.schedule, plan.lr, torch.from_numpy(elapsed))
+        epochs = np.diff(firsts, append=sequences) / rates.STREAM_EPOCH
+        runs = np.arange(0, len(firsts), max(1, rates.STREAM_EPOCH // plan.batch_size))
+        middles = runs + np.diff(runs, append=len(firsts)) // 2
+        schedule[middles, 1] = np.add.reduceat(2 * plan.l2 * schedule[:, 0] * epochs, runs)
+        return torch.from_numpy(schedule)
+
+    def _train(
+        self,
+        part: Part,
+        shares: Weights,
+        owed: NDArray[np.float64],
+        schedule: Tensor,
+        corpus: Corpus,
+        plan: Plan,
+    ) -> float:
+        """Trains the part in place, and gives the loss. `owed` is each row's missed decay."""
+        planes = zip(*map(torch.from_numpy, (part.weights, part.transitions)), strict=True)
+        on_host = [Weights(*plane) for plane in planes]
+        factors = per_weight(shares.weight, part.pattern)
+        if plan.optimizer == "smd":  # a gain of 0 is one that hasn't been set
+            for gains, share in zip(on_host[1], (factors, shares.transitions), strict=True):
+                torch.where(gains == 0, share, gains, out=gains)
+            factors = on_host[1].weight
+        if owed.any():
+            missed = per_weight(torch.from_numpy(owed).float(), part.pattern)
+            shrinking = torch.exp(-missed * factors)
+            for plane in on_host[::2]:  # weights and traces
+                plane.weight.mul_(shrinking)
+
+        def placed(weights: Weights) -> Weights:
+            return Weights(*(tensor.to(self._device) for tensor in weights))
+
+        state = State(*map(placed, on_host))
+        smd = Smd(plan.meta_lr, plan.trace_decay)
+        task = Task(part.batch, part.tags, part.pattern, part.transition_mask)
+        engine = make_engine(task, state, smd if plan.optimizer == "smd" else Sgd(*placed(shares)))
+        labels, batch_size = len(part.labels), min(plan.batch_size, corpus.sequences)
+        flops = labels * (6 * labels * corpus.tokens + 4 * len(part.batch.attributes))
+        steps = max(1, min(len(schedule), int(len(schedule) * _FLOPS_A_CALL / flops)))
+        order = torch.arange(corpus.sequences, device=_CPU).split(steps * batch_size)
+        calls = zip(order, schedule.split(steps), strict=True)
+        likelihoods = [engine.steps(chosen, batch_size, rows) for chosen, rows in calls]
+        engine.store(state)
+
+        loss = -torch.cat(likelihoods).sum(dtype=torch.float64).item()
+        where = f"before {corpus.locate(corpus.tokens - 1)}"
+        health.check_loss(loss, corpus.tokens, labels, plan, where)
+        for plane, trained in zip(on_host, state, strict=False):
+            health.check_weights(trained, plan, where)
+            for tensor, source in zip(plane, trained, strict=True):
+                tensor.copy_(source)
+        return loss
+
+
+def _one_pass_settings(options: dict[str, Any]) -> Settings:
+    needs_corpus = {"optimizer": "lbfgs", "schedule": "linear"}
+    return Settings(
+        **{
+            name: value
+            for name, value in options.items()
+            if name not in ("epochs", "l1") and value != needs_corpus.get(name)
+        }
+    )
+
+
+def _shares(row_totals: Tensor, label_totals: Tensor, steps: int, plan: Plan) -> Weights:
+    rows = rates.shares_of_totals(row_totals, steps, plan.lr).float()
+    pairs = rates.shares(rates.pair_totals(label_totals) / steps, plan.lr).float()
+    return Weights(rows, pairs) if plan.damping else Weights(rows.fill_(1), pairs.fill_(1))
+
+
+def _likely_words(columns: list[Column]) -> list[int]:
+    """The columns that would have many distinct cells in a long corpus, judged from its start.
+
+    Tags soon repeat. Words don't: the share of cells seen once estimates the chance of a new one.
+    """
+    words = set(word_columns(columns))
+    for number, (values, cells) in enumerate(columns):
+        seen_once = np.count_nonzero(np.bincount(cells) == 1)
+        keeps_growing = len(values) > 50 and seen_once > 0.2 * len(cells)
+        if keeps_growing or len(values) > max(16, 0.85 * len(columns[0].values)) < 2 * seen_once:
+            words.add(number)
+    return sorted(words)

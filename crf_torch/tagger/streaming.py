@@ -1,0 +1,244 @@
+"""Trains on standard input while it is being written, and keeps what was learnt on disk."""
+
+from __future__ import annotations
+
+import copy
+import os
+import signal
+import sys
+import time
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.files import FilePath, display_name
+from crf_torch.data.formats import parse_corpus
+from crf_torch.data.stream import Chunk, Chunker, Reader
+from crf_torch.tagger.learner import Learner
+from crf_torch.tagger.model_file import save_model
+from crf_torch.tagger.output import check_output
+from crf_torch.tagger.scoring import Scores
+from crf_torch.tagger.signals import noting
+
+_NAME = display_name("-")
+_TOKENS_TO_ADAPT = 256  # enough to tell a column of words from one of tags
+_WAIT_SECONDS = 0.1  # between looks at the clock and the signals
+_REPORT_SECONDS = 10.0
+_FAILURES = (ValueError, OSError, MemoryError, ArithmeticError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class StreamResult:
+    sequences: int
+    tokens: int
+    objective: float  # each sequence's negative log-likelihood just before its step, summed
+    seconds: float
+    dev: Scores | None
+    signal: int | None  # that stopped the stream
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("objective", "seconds", "sequences", "tokens")
+        result = {"epochs": 1} | {name: getattr(self, name) for name in names}
+        return result | ({"dev": self.dev.to_dict()} if self.dev else {})
+
+
+def train_stream(
+    learner: Learner,
+    output: FilePath,
+    *,
+    encoding: str = "utf-8",
+    dev: Corpus | None = None,
+    save_every: float = 60.0,
+    say: Callable[[str], None],
+) -> StreamResult:
+    """Learns until the stream ends or a signal comes, and then saves `output`.
+
+    Until then, and after a failure, what has been learnt is saved as `output` + ".partial".
+    """
+    if sys.stdin is None:
+        raise ValueError("standard input is closed; pipe the data in, or name a file")
+    if not save_every > 0:
+        raise ValueError(f"--save-every must be a number of seconds above 0, got {save_every}")
+    with noting(signal.SIGINT, signal.SIGTERM) as signals:
+        run = _Run(learner, os.fspath(output), encoding, dev, say)
+        try:
+            run.follow(Reader(sys.stdin.buffer), signals, save_every)
+            return run.finish(signals[0] if signals else None)
+        except _FAILURES as error:
+            run.rescue(error)
+            raise
+
+
+class _Run:
+    def __init__(
+        self,
+        learner: Learner,
+        output: str,
+        encoding: str,
+        dev: Corpus | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self._learner, self._output, self._dev, self._say = learner, output, dev, say
+        self._partial = output + ".partial"
+        check_output(self._partial)
+        if os.path.exists(self._partial):
+            say(f"{self._partial} is from an earlier run, and this one may replace it")
+        first_tokens = _TOKENS_TO_ADAPT if learner.adapts_template else 1
+        self._chunker = Chunker(_NAME, encoding, learner.plan.batch_size, first_tokens)
+        self._began = self._reported_at = self._saved_at = time.perf_counter()
+        self._reported = (0, 0.0)  # tokens and loss
+        self._saved_sequences = 0
+
+    def follow(self, reader: Reader, signals: list[int], save_every: float) -> None:
+        """Learns every whole sequence up to the end, a signal or an error."""
+        ended, has_news = False, False
+        while not ended:
+            try:
+                data = reader.read(_WAIT_SECONDS)
+                # Ctrl-C stops the producer too, perhaps within a line, so that is not the end.
+                ended = bool(signals) or data == b""
+                if data or (data == b"" and not signals):
+                    self._chunker.feed(data)
+            except (ValueError, OSError):
+                self._learn_all()
+                raise
+            self._learn_full_chunks()
+            has_news = has_news or bool(data)
+            if has_news and not ended and time.perf_counter() - self._saved_at >= save_every:
+                has_news = not self._save_partial(is_busy=bool(data))
+        self._learn_all()
+
+    def finish(self, stopped_by: int | None) -> StreamResult:
+        learner, seconds = self._learner, time.perf_counter() - self._began
+        if stopped_by is not None and (learner.sequences == 0 or learner.is_empty):
+            self._say("stopped before anything was learnt; nothing was saved")
+            return StreamResult(0, 0, 0.0, seconds, None, stopped_by)
+        if learner.sequences == 0:
+            raise ValueError(f"{_NAME} has no tokens to train on")
+        scores = self._score(learner)
+        save_model(learner.pipeline(), self._output)
+        if self._saved_sequences:
+            Path(self._partial).unlink(missing_ok=True)
+        self._say(_describe(learner, learner.loss / learner.tokens, scores))
+        how = "trained in" if stopped_by is None else "stopped after"
+        self._say(f"{how} {seconds:.1f} s; saved {self._output}")
+        return StreamResult(
+            learner.sequences, learner.tokens, learner.loss, seconds, scores, stopped_by
+        )
+
+    def rescue(self, error: Exception) -> None:
+        """Saves what was learnt before `error`, and says so in its message."""
+        learner = self._learner
+        # Weights that are about to diverge are worth less than the last save.
+        is_sound = not (isinstance(error, FloatingPointError) and self._saved_sequences)
+        has_begun = self._reported[0] > 0 and not learner.is_empty
+        if is_sound and has_begun and learner.sequences > self._saved_sequences:
+            with suppress(*_FAILURES):  # the first error is the one to report
+                save_model(learner.pipeline(), self._partial)
+                self._saved_sequences = learner.sequences
+        if self._saved_sequences:
+            note = (
+                f"the model of the first {self._saved_sequences:,} sequences is in "
+                f"{self._partial}, and --init goes on from it"
+            )
+            if isinstance(error, OSError) and error.strerror:
+                error.strerror += f"; {note}"
+            else:
+                error.args = (f"{error}; {note}",)
+
+    def _learn_full_chunks(self) -> None:
+        while chunk := self._chunker.take():
+            self._learn(self._learner, chunk)
+            self._report()
+
+    def _learn_all(self) -> None:
+        self._learn_full_chunks()
+        if chunk := self._chunker.rest():
+            self._learn(self._learner, chunk)
+
+    def _learn(self, learner: Learner, chunk: Chunk) -> None:
+        """With a bad line, learns the sequences before it and raises."""
+        try:
+            corpus = self._parse(chunk.text, chunk.first_line)
+        except ValueError:
+            if not self._learner.labels:  # nothing says yet which lines are the good ones
+                raise
+            self._learn_up_to_bad_line(chunk)
+            raise
+        is_first = learner.sequences == 0
+        learner.learn(corpus)
+        if is_first and self._dev is not None and not learner.is_empty:
+            learner.pipeline_for(self._dev).scorer(self._dev)  # refuses it now, not in hours
+
+    def _parse(self, text: str, first_line: int) -> Corpus:
+        corpus = parse_corpus(text, _NAME, self._learner.model_options.format, first_line)
+        self._learner.check_columns(corpus)
+        return corpus
+
+    def _learn_up_to_bad_line(self, chunk: Chunk) -> None:
+        lines = chunk.text.split("\n")
+
+        def fails(last: int) -> bool:
+            try:
+                self._parse("\n".join(lines[: last + 1]), chunk.first_line)
+            except ValueError:
+                return True
+            return False
+
+        bad = bisect_left(range(len(lines)), True, key=fails)
+        before = self._parse("\n".join(lines[:bad]), chunk.first_line)
+        if before.tokens and before.lines is not None:
+            is_cut = before.lines[-1] == chunk.first_line + bad - 1
+            if whole := before.sequences - int(is_cut):
+                self._learner.learn(before.select(range(whole)))
+        # Alone, the line is judged against the model and not against its neighbours.
+        self._parse(lines[bad], chunk.first_line + bad)
+
+    def _save_partial(self, is_busy: bool) -> bool:
+        """Says whether the save holds every whole sequence that has arrived.
+
+        A slow producer can take hours to fill a chunk, so a copy of the model learns what waits.
+        """
+        learner, chunk = self._learner, self._chunker.rest()
+        skips = is_busy and learner.sequences > self._saved_sequences
+        if chunk and not skips:
+            learner = copy.deepcopy(learner)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # they come when the chunk is learnt for good
+                self._learn(learner, chunk)
+        if learner.sequences > self._saved_sequences and not learner.is_empty:
+            save_model(learner.pipeline(), self._partial)
+            self._saved_sequences = learner.sequences
+            self._say(f"{self._progress(learner, self._score(learner))}; saved {self._partial}")
+        self._saved_at = time.perf_counter()
+        return not (chunk and skips)
+
+    def _report(self) -> None:
+        is_first = self._reported[0] == 0
+        is_due = is_first or time.perf_counter() - self._reported_at >= _REPORT_SECONDS
+        if is_due and self._learner.tokens > self._reported[0]:
+            self._say(self._progress(self._learner, None))
+
+    def _progress(self, learner: Learner, scores: Scores | None) -> str:
+        """Its loss is that of the tokens since the line before."""
+        tokens, loss = self._reported if learner.tokens > self._reported[0] else (0, 0.0)
+        self._reported, self._reported_at = (learner.tokens, learner.loss), time.perf_counter()
+        return _describe(learner, (learner.loss - loss) / (learner.tokens - tokens), scores)
+
+    def _score(self, learner: Learner) -> Scores | None:
+        return None if self._dev is None else learner.pipeline().evaluate(self._dev)
+
+
+def _describe(learner: Learner, loss: float, scores: Scores | None) -> str:
+    line = (
+        f"{learner.sequences:,} sequences, {learner.tokens:,} tokens, {len(learner.labels):,} "
+        f"labels, {learner.attributes:,} attributes: loss {loss:.4f} a token"
+    )
+    if scores:
+        line += f", dev F1 {100 * scores.f1:.2f}, accuracy {100 * scores.accuracy:.2f}"
+    return line

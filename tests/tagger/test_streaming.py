@@ -1,0 +1,177 @@
+"""Training on standard input: delivery, saving, signals and failures."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from crf_torch.data.formats import parse_corpus
+from crf_torch.tagger.model_file import load_model
+from crf_torch.tagger.streaming import train_stream
+from tests.tagger.streams import CPU, corpus_of, learner_of, text_of
+
+TEXT = text_of(70)
+LINES = TEXT.count("\n")
+
+
+@pytest.fixture
+def train(monkeypatch, tmp_path):
+    """Trains on the pieces, one a read, and gives the result and the model's path."""
+    names = count()
+
+    def run(pieces, learner=None, model=None, say=lambda line: None, **options):
+        pieces = (piece.encode() if isinstance(piece, str) else piece for piece in pieces)
+        file = SimpleNamespace(read1=lambda size: next(pieces, b""))
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=file))
+        model = model or tmp_path / f"model{next(names)}"
+        learner = learner or learner_of("plain", batch_size=8)
+        return train_stream(learner, model, say=say, **options), model
+
+    return run
+
+
+def partial_of(model):
+    return model.with_name(model.name + ".partial")
+
+
+@pytest.mark.parametrize("kind, optimizer", [("plain", "sgd"), ("observed edges", "smd")])
+def test_neither_delivery_nor_saving_changes_the_model(train, kind, optimizer):
+    def model(pieces, **options):
+        path = train(pieces, learner_of(kind, optimizer=optimizer, batch_size=8), **options)[1]
+        assert not partial_of(path).exists()
+        return path.read_bytes()
+
+    text = TEXT + text_of(20, labels="ABCD", words=60)
+    assert model([text]) == model(text.replace("\n", "\r\n")) == model(text, save_every=0.02)
+
+
+def test_the_result_counts_the_stream_and_scores_the_dev_data(train):
+    lines, learner, dev = [], learner_of("plain", batch_size=8), corpus_of("plain", 20, seed=1)
+    result, model = train([TEXT], learner, dev=dev, say=lines.append)
+    assert result.to_dict() | {"seconds": 0} == {
+        "epochs": 1,
+        "objective": learner.loss,
+        "seconds": 0,
+        "sequences": 70,
+        "tokens": LINES - 70,
+        "dev": load_model(model, CPU).evaluate(dev).to_dict(),
+    }
+    assert lines[0].startswith("8 sequences") and "dev F1" in lines[-2]
+    assert lines[-1].endswith(f"saved {model}")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stream_that_pauses_is_saved_and_a_signal_ends_it(train, tmp_path, number):
+    expected, model = train([TEXT])[1].read_bytes(), tmp_path / "model"
+    saves, stopped, handler = [], threading.Event(), signal.getsignal(number)
+
+    def producer():
+        yield TEXT + "w1 t1 A\nw2 t"
+        stopped.wait(60)  # and then it ends, within a line
+
+    def say(line):
+        if line.startswith("70 sequences") and line.endswith(".partial"):
+            saves.append((model.exists(), partial_of(model).read_bytes()))
+            signal.raise_signal(number)
+            stopped.set()
+
+    result, _ = train(producer(), model=model, say=say, save_every=0.01)
+    assert saves == [(False, expected)]
+    assert result.signal == number and model.read_bytes() == expected
+    assert not partial_of(model).exists() and signal.getsignal(number) is handler
+
+
+@pytest.mark.parametrize(
+    "bad, line, problem",
+    [
+        (b"w1 t1 A\nw1 A\n\n" + TEXT.encode(), 2, "2 columns"),
+        (b"w1 A\n\n" * 500, 1, "2 columns"),
+        (b"w1 t1 A\n\xff t1 A\n\n", 2, "byte 0xff"),
+        (b"w1 t1 A\n" * 100_001, 1, "no sequence ends"),
+    ],
+    ids=["ragged", "another width", "encoding", "endless"],
+)
+def test_a_bad_line_keeps_the_old_model_and_all_that_came_before(train, bad, line, problem):
+    expected, model = train([TEXT])[1].read_bytes(), train([text_of(9)])[1]
+    old = model.read_bytes()
+    message = f"standard input, line {LINES + line}: {problem}.* first 70 sequences is in .*partial"
+    with pytest.raises(ValueError, match=message):
+        train([TEXT, bad], model=model)
+    assert model.read_bytes() == old and partial_of(model).read_bytes() == expected
+
+
+def test_a_failed_read_is_not_the_end_of_the_stream(train, tmp_path):
+    def producer():
+        yield TEXT
+        raise OSError(5, "Input/output error")
+
+    with pytest.raises(OSError, match="first 70 sequences"):
+        train(producer(), model=tmp_path / "model")
+    assert os.listdir(tmp_path) == ["model.partial"]
+
+
+@pytest.mark.parametrize(
+    "text, options, message",
+    [
+        ("", {}, "has no tokens"),
+        ("\n-DOCSTART-\n", {}, "has no tokens"),
+        ("a,A\n\n" * 99, {}, "line 1: 1 column"),
+        ("a b\n" + TEXT, {}, "line 1: 2 columns"),
+        (TEXT, {"dev": parse_corpus("a A\n", "dev")}, "dev, line 1: 2 columns"),
+        (TEXT, {"save_every": float("nan")}, "--save-every"),
+    ],
+    ids=["empty", "blank", "commas", "ragged", "dev", "save_every"],
+)
+def test_a_bad_start_leaves_no_file(train, tmp_path, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        train([text], **options)
+    assert os.listdir(tmp_path) == []
+
+
+def test_divergence_saves_no_model(train, tmp_path):
+    with pytest.raises(FloatingPointError, match="diverged before standard input, line"):
+        train([TEXT], learner_of("plain", lr=1e38, schedule="constant", batch_size=8))
+    assert not (tmp_path / "model0").exists()
+    for path in tmp_path.iterdir():
+        assert load_model(path, CPU).crf.weight.isfinite().all()
+
+
+def command(model, *options):
+    return [sys.executable, "-m", "crf_torch", "train", "-", "-o", str(model), "--json", *options]
+
+
+def test_the_command_learns_from_an_open_pipe_until_it_is_terminated(tmp_path):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    arguments = command(tmp_path / "model", "--format", "attributes", "--save-every", "0.1")
+    with subprocess.Popen(arguments, text=True, **pipes) as process:
+        process.stdin.write(text_of(70, format="attributes"))
+        process.stdin.flush()
+        assert any(line.startswith("70 sequences") for line in process.stderr)
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+        assert json.load(process.stdout)["sequences"] == 70
+    assert load_model(tmp_path / "model", CPU).labels == ["A", "B", "C"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in Linux's units")
+def test_memory_does_not_follow_the_length_of_the_stream(tmp_path):
+    def peak_megabytes(repeats):
+        arguments = command(tmp_path / "model", "--weights", "observed")
+        with subprocess.Popen(arguments, stdin=subprocess.PIPE) as process:
+            for _ in range(repeats):
+                process.stdin.write(data)
+            process.stdin.close()
+            _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return usage.ru_maxrss / 1024
+
+    data = text_of(20_000, words=3000).encode()
+    peak_megabytes(1)  # it may run the compiler
+    assert peak_megabytes(100) < peak_megabytes(10) + 40  # the longer one has 60 MB more text
