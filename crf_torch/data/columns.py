@@ -49,9 +49,12 @@ def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str
             if found < width
             else "write each cell without spaces"
         )
+        ragged = len(np.flatnonzero(counts)) > 2
         raise ValueError(
             f"{name}, line {lines[odd[0]]}: {count_columns(found)}, but line {usual} has "
             f"{width}; {mend}, or delete the line if it is not a token; {ONE_TOKEN_A_LINE}"
+            + "; a label followed by any number of attributes is --format attributes"
+            * ragged
         )
     return width
 

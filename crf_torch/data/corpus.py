@@ -89,7 +89,7 @@ def _close_gaps(
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Where there are labels, they are the last column. With no tokens there are no columns.
+    """Where there are labels, they are the last column. Data with no tokens has no columns.
 
     In an attribute format the tokens are in `bags`, and the labels are the only column.
     """
@@ -136,7 +136,7 @@ class Corpus:
         columns = [Column(values, numbers[tokens]).compact() for values, numbers in self.columns]
         return replace(
             self,
-            columns=columns if len(tokens) else [],
+            columns=columns,
             sequence_offsets=offsets,
             lines=None if self.lines is None else self.lines[tokens],
             bags=None if self.bags is None else self.bags.select(tokens),

@@ -11,7 +11,6 @@ from crf_torch.data.corpus import Corpus
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.expansion import collect_attributes
 from crf_torch.data.files import FilePath
-from crf_torch.data.formats import parse_corpus, read_corpus  # noqa: F401
 from crf_torch.data.presets import resolve_template, word_columns
 from crf_torch.data.template import Template, has_transitions
 from crf_torch.models import SparseCRF

@@ -10,6 +10,7 @@ from crf_torch.data.corpus import Bags, Corpus
 from crf_torch.models.memory import format_bytes
 from crf_torch.tagger.scoring import stray_labels
 
+_MOST_TITLE_LINES = 10
 _NO_COMMAS = "(commas and semicolons don't separate)"
 _HEADER_CELLS = (
     {"word", "words", "token", "tokens", "form", "text"},
@@ -75,10 +76,21 @@ def _check_layout(corpus: Corpus) -> None:
     named &= corpus.bags is not None or word.lower() in _HEADER_CELLS[0]
     if named and np.count_nonzero(labels.numbers == labels.numbers[0]) == 1:
         raise ValueError(f"{corpus.locate(0)}: a header, which data files don't have; delete it")
-    if all(len(cell) > 2 and cell[0] == cell[-1] == '"' for cell in labels.values):
+    if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in labels.values):
         raise ValueError(
             f"{corpus.locate(0)}: every label is in quotation marks, which are text in a data "
             "file; save it without quoting"
+        )
+    # Lines of attributes have any width, so nothing else shows that a title isn't a token.
+    if (
+        corpus.bags is not None
+        and corpus.tokens > 100
+        and labels.numbers[0] not in labels.numbers[_MOST_TITLE_LINES:]
+    ):
+        warnings.warn(
+            f"{corpus.locate(0)}: the label {label[:40]!r} is only at the top of the file; "
+            "if that is a title or a comment, delete it",
+            stacklevel=2,
         )
     if corpus.sequences == 1 and corpus.tokens > 1000:
         warnings.warn(

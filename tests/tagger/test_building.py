@@ -151,14 +151,21 @@ def test_bad_options(options, message):
         ("X a", "conll2000", {}, "the attributes format takes no template"),
         ("X,a,b\nY,c", None, {}, "no token has attributes; .*commas"),
         ("label features\nX a\nY b", None, {}, "data, line 1: a header"),
+        ('"X" "a"\n"" ""\n"Y" "b"', None, {}, "every label is in quotation marks"),
         ("", None, {}, "has no tokens"),
         ("".join(f"w{i} X\n\n" for i in range(2000)), None, {}, "move the label to the first"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_mistakes_with_attribute_files(text, template, options, message):
     with pytest.raises(ValueError, match=message):
         build(parse_corpus(text, "data", "attributes"), template, format="attributes", **options)
+
+
+def test_a_title_above_attributes_gets_a_warning():
+    corpus = parse_corpus("# My data\n# 2015\n" + "X a\nY b\n\n" * 60, "data", "attributes")
+    with pytest.warns(UserWarning, match="line 1: the label '#' is only at the top"):
+        build(corpus, None, format="attributes")
 
 
 def test_attribute_data_without_labels():

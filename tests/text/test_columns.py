@@ -99,6 +99,7 @@ def test_a_file_without_tokens(text):
         ("a X\n\nb\nc X\n", "line 3: 1 column, but line 1 has 2; add the missing"),
         ("a X\r\nNew York X\r\n", "line 2: 3 columns, but line 1 has 2; write each cell without"),
         ("My training data\n\na X\nb X\n", "line 1: 3 columns, but line 3 has 2"),
+        ("X a\nY a b\nX a b c\n", "line 2: 3 columns, .* is --format attributes"),
         (CLEAN.encode("cp1252"), "line 2: byte 0xe4 is not utf-8 text; pass its --encoding"),
         (CLEAN.encode("utf-16"), "line 1: byte 0xff is not utf-8"),
         ("a X\n".encode("utf-16-le"), "line 1: a NUL character"),
