@@ -21,8 +21,8 @@ class Curvature:
     """
 
     def __init__(self, like: Tensor, size: int, settle: Settle) -> None:
-        self._steps = like.new_empty(size, len(like))
-        self._changes = like.new_empty(size, len(like))
+        self._steps = like.new_zeros(size, len(like))
+        self._changes = like.new_zeros(size, len(like))
         self._products = torch.zeros(size, size, dtype=torch.float64, device="cpu")  # s_i . y_j
         self._settle = settle
         self._added = 0

@@ -43,8 +43,9 @@ class Trial(NamedTuple):
 class Minimizer:
     """Minimises loss(w) + sum(l1 * |w| + l2 * w^2); `l1` and `l2` are numbers or vectors.
 
-    `loss(w)` gives a scalar tensor and a new tensor with its gradient. `diagonal` is a guess at
-    the inverse Hessian, up to a factor. `tolerance` is relative to max(|objective|, `floor`).
+    `loss(w)` gives a scalar tensor and a new tensor with its gradient; it may round w in place
+    to what the model can hold. `diagonal` is a guess at the inverse Hessian, up to a factor.
+    `tolerance` is relative to max(|objective|, `floor`).
 
     `agree` makes a small tensor equal on all workers. Every number that decides a branch goes
     through it, so workers stay in step even if their processors round differently.
@@ -81,9 +82,9 @@ class Minimizer:
                 f"L-BFGS cannot start where the objective is {objective} and the largest gradient "
                 f"is {largest}; look for NaN or huge inputs, and for gold paths that are impossible"
             )
-        self.point = Point(weights, gradient, objective)
+        self.point, self.converged = Point(weights, gradient, objective), False
         if not self._objectives or abs(objective - self._objectives[-1]) > self._noise():
-            self._objectives, self.converged = [objective], False
+            self._objectives = [objective]
 
     def iterate(self, loss: Loss, length: float = 1.0) -> None:
         """Takes one step, trying `length` times the quasi-Newton step first."""

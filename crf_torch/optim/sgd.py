@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from crf_torch.optim.base import Optimizer, per_row
 from crf_torch.sparse.rows import update_rows
 
 
-class SGD(torch.optim.Optimizer):
+class SGD(Optimizer):
     """Minimises loss + l2 * ||w||^2 with the step w <- (w - lr * gradient) / (1 + 2 * lr * l2).
 
     Dividing, where weight decay subtracts, is stable for every lr and l2. For a penalty on the
@@ -25,22 +26,6 @@ class SGD(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, lr: float = 0.1, *, l2: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "l2": l2})
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for name in ("lr", "l2"):
-            value = param_group.get(name, self.defaults[name])
-            if not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {value}")
-        super().add_param_group(param_group)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        # The base class casts state to the parameter's dtype, which would round the accounts.
-        saved = (number for group in state_dict["param_groups"] for number in group["params"])
-        parameters = (each for group in self.param_groups for each in group["params"])
-        for number, parameter in zip(saved, parameters, strict=True):
-            if (paid := state_dict["state"].get(number, {}).get("paid")) is not None:
-                self.state[parameter]["paid"] = paid.to(parameter.device, copy=True)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -58,21 +43,24 @@ class SGD(torch.optim.Optimizer):
             if parameter in self.state:
                 rows = torch.arange(len(parameter), device=parameter.device)
                 missed = self._pay(parameter, rows, decay)
-                parameter.mul_(missed.view(-1, *[1] * (parameter.dim() - 1)))
+                parameter.mul_(per_row(missed, parameter))
             parameter.add_(gradient, alpha=-rate)
             if decay:
                 parameter.div_(1 + decay)
             return
 
-        if gradient.sparse_dim() != 1 or parameter.dim() != 2:
+        if gradient.sparse_dim() != 1 or parameter.dim() > 2:
             raise ValueError(
-                "a sparse gradient must hold whole rows of a matrix, got "
+                "a sparse gradient must hold whole rows of a matrix, or entries of a vector, got "
                 f"{gradient.sparse_dim()} sparse dimensions in shape {tuple(gradient.shape)}"
             )
         gradient = gradient.coalesce()
         rows = gradient.indices()[0]
         scales = self._pay(parameter, rows, decay) if decay or parameter in self.state else None
-        update_rows(parameter, rows, gradient.values(), scales, rate, decay)
+        values = gradient.values()
+        if parameter.dim() == 1:  # flat weights are rows of one
+            parameter, values = parameter[:, None], values[:, None]
+        update_rows(parameter, rows, values, scales, rate, decay)
 
     def _pay(self, parameter: Tensor, rows: Tensor, decay: float) -> Tensor:
         """Books this step's penalty, and returns the rows' factors for the steps that they missed.

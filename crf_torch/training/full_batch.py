@@ -9,9 +9,13 @@ from torch import Tensor
 
 from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer, Point
 from crf_torch.training.engine import State, Task, Weights, make_engine
+from crf_torch.training.rates import label_totals, pair_totals, row_totals
 
 HISTORY = 10
 TOLERANCE = 1e-4
+
+_CURVATURE_A_HIT = 0.01  # a typical p * (1 - p) near the minimum
+_LEAST_CURVATURE = 0.5
 
 
 def memory_needed(weights: Weights) -> int:
@@ -50,6 +54,7 @@ class FullBatch:
             history=HISTORY,
             tolerance=TOLERANCE,
             floor=1.0,
+            diagonal=self._preconditioner(task, l2),
             agree=self._mean if reduce else None,
         )
         self._minimizer.start(self._loss, initial)
@@ -95,6 +100,29 @@ class FullBatch:
             gradient.copy_(state["gradient"]),
             float(state["objective"]),
         )
+
+    def _preconditioner(self, task: Task, l2: float) -> Tensor:
+        """1 / (mean squared value * sqrt(estimated curvature)), for each entry of the vector.
+
+        The whole curvature would overcorrect: frequent attributes are nearly sums of each other,
+        and along those differences only the penalty curves.
+        """
+        pattern, labels = task.pattern, len(self._transitions)
+        rows = self._shape[0] if pattern is None else len(pattern.offsets) - 1
+        totals = [row_totals(task.corpus, rows).flatten(), label_totals(task.labels, labels)]
+        joined = torch.cat(totals).to(self._transitions.device)
+        if self._reduce:
+            self._reduce(joined)
+        counts, squares, label_counts = joined.split([rows, rows, labels])
+
+        def factors(hits: Tensor) -> Tensor:
+            return (max(2 * l2, _LEAST_CURVATURE) + _CURVATURE_A_HIT * hits).rsqrt()
+
+        mean_squares = (squares / counts.clamp(min=1)).clamp(min=1)
+        of_rows = (factors(squares / mean_squares) / mean_squares).to(self._transitions)
+        owned = labels if pattern is None else pattern.offsets.diff().to(joined.device)
+        of_pairs = factors(pair_totals(label_counts).take(self._free)).to(of_rows)
+        return torch.cat([of_rows.repeat_interleave(owned), of_pairs])
 
     def _unpack(self, vector: Tensor) -> Weights:
         transitions = self._transitions.put_(self._free, vector[self._size :])

@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from crf_torch import SparseCRF, optim
+from tests.optim.probes import LargeTensorUses
 from tests.sparse.corpora import (
     assert_close,
     random_batch,
@@ -56,6 +55,18 @@ def test_present_rows_catch_up_and_absent_rows_stay(device, ends_dense):
         assert torch.equal(weight[absent], before[absent])
 
 
+def test_entries_of_a_vector_step_like_rows_of_one(device):
+    column = random_scores(4, 1).to(device).requires_grad_()
+    flat = column.detach().flatten().clone().requires_grad_()
+    optimizer = optim.SGD([column, flat], lr=0.3, l2=0.8)
+    for step in range(len(ROWS_BY_STEP)):
+        dense = row_gradient(step, column.expand(4, 2)).to_dense()[:, :1]
+        column.grad, flat.grad = dense.to_sparse(1), dense.flatten().to_sparse()
+        optimizer.step()
+        assert torch.equal(flat, column.flatten())
+    assert (column.cpu() != random_scores(4, 1)).all()
+
+
 def test_dense_steps_reach_the_penalised_minimum():
     weight = torch.zeros(3, requires_grad=True)
     optimizer = optim.SGD([weight], lr=0.4, l2=3.0)  # weight decay would oscillate and diverge
@@ -84,21 +95,6 @@ def test_resumes_exactly_from_a_state_dict():
     assert torch.equal(weight, other)
 
 
-class LargeTensorUses(TorchDispatchMode):
-    """Names the operators that take or give a dense tensor of at least `size` elements."""
-
-    def __init__(self, size):
-        super().__init__()
-        self.size, self.names = size, set()
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        result = operator(*arguments, **options or {})
-        for leaf in tree_leaves((arguments, result)):
-            if isinstance(leaf, torch.Tensor) and not leaf.is_sparse and leaf.numel() >= self.size:
-                self.names.add(operator.overloadpacket.__name__)
-        return result
-
-
 def test_a_sparse_step_only_indexes_into_the_model(device):
     model, batch = SparseCRF(100_000, 3, sparse=True).to(device), random_batch((3, 2)).to(device)
     labels, optimizer = random_labels(batch, 3).to(device), optim.SGD(model.parameters(), l2=0.1)
@@ -107,7 +103,7 @@ def test_a_sparse_step_only_indexes_into_the_model(device):
             optimizer.zero_grad()
             model.loss(batch, labels).backward()
             optimizer.step()
-    indexing = {"bag_sum", "update_rows", "embedding", "index", "index_put_", "index_fill_"}
+    indexing = {"bag_sum", "update_rows", "index_select", "index", "index_put_", "index_fill_"}
     assert uses.names and uses.names - {"new_zeros"} <= indexing  # that reads only the dtype
 
 

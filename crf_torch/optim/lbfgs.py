@@ -1,0 +1,170 @@
+"""L-BFGS with L1 and L2 penalties, as a torch optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from operator import index
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from crf_torch.models.memory import require_memory
+from crf_torch.optim.base import UNCONNECTED, Optimizer, checked_loss
+from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer
+
+_SHARED = ("lr", "max_iter", "history_size", "tolerance")
+
+
+class LBFGS(Optimizer):
+    """Minimises loss + l1 * ||w||_1 + l2 * ||w||^2. With `l1` it is OWL-QN, and gives exact zeros.
+
+    `step(closure)` runs up to `max_iter` iterations, each with a line search that starts at `lr`.
+    The closure returns the loss over all data, and may call backward() or not. Repeat the step
+    until `converged`: the objective is then estimated to be within `tolerance`, relatively, of
+    its minimum. Parameter groups may differ in `l1` and `l2`.
+    """
+
+    _live: tuple[Tensor, Minimizer] | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1.0,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        max_iter: int = 20,
+        history_size: int = 10,
+        tolerance: float = 1e-6,
+    ) -> None:
+        shared = dict(zip(_SHARED, (lr, max_iter, history_size, tolerance), strict=True))
+        super().__init__(params, {"l1": l1, "l2": l2} | shared)
+
+    def _check_settings(self, group: dict[str, Any]) -> None:
+        super()._check_settings(group)
+        for name in ("max_iter", "history_size"):
+            if index(group[name]) < 1:
+                raise ValueError(f"{name} must be at least 1, got {group[name]}")
+        for name in _SHARED:
+            if self.param_groups and group[name] != self.param_groups[0][name]:
+                raise ValueError(f"LBFGS moves all parameters as one, so groups must share {name}")
+
+    @property
+    def converged(self) -> bool:
+        """Whether the last step ended at the minimum."""
+        return bool(self.state.get(self.param_groups[0]["params"][0], {}).get("converged", False))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor:  # type: ignore[override]
+        """Returns the closure's first loss, which has no penalty in it."""
+        if closure is None:
+            raise TypeError(
+                "LBFGS evaluates the loss several times in a step, so step needs a closure that "
+                "returns it: optimizer.step(lambda: model.loss(inputs, labels))"
+            )
+        settings = self.param_groups[0]
+        problem = _Problem(self.param_groups, closure)
+        state = self.state[settings["params"][0]]
+        layout = [settings["history_size"], problem.start.itemsize, *problem.sizes]
+        if state.get("layout") != layout:  # the history is of other parameters
+            state.clear()
+        minimizer = self._resume(problem, state)
+        minimizer.l1, minimizer.l2 = problem.penalty("l1"), problem.penalty("l2")
+        minimizer.tolerance = settings["tolerance"]
+        minimizer.start(problem.loss, problem.start)
+        try:
+            for _ in range(settings["max_iter"] if settings["lr"] else 0):
+                minimizer.iterate(problem.loss, float(settings["lr"]))
+        finally:  # a closure that raises must not leave a trial point behind
+            problem.write(minimizer.point.weights)
+            state.update(minimizer.state_dict(), layout=layout)
+            self._live = state["steps"], minimizer
+        return problem.first_loss
+
+    def _resume(self, problem: _Problem, state: dict[str, Any]) -> Minimizer:
+        """The last step's minimizer if `state` is still a view of it, or a new one from `state`."""
+        like, size = problem.start, self.param_groups[0]["history_size"]
+        if (
+            self._live
+            and self._live[0] is state.get("steps")
+            and self._live[0].device == like.device
+        ):
+            return self._live[1]
+        self._live = None
+        if like.device.type in ("cpu", "cuda"):
+            require_memory(
+                (2 * size + WORKING_VECTORS) * like.nbytes,
+                like.device,
+                f"L-BFGS on {len(like):,} weights",
+                "lower history_size, or use another optimizer",
+            )
+        minimizer = Minimizer(like, l1=0, l2=0, history=size, tolerance=0)
+        if state:
+            minimizer.load_state_dict(state)
+        return minimizer
+
+
+class _Problem:
+    """The parameters that require gradients as one vector, and the closure as a function of it."""
+
+    first_loss: Tensor
+
+    def __init__(self, groups: list[dict[str, Any]], closure: Callable[[], Tensor]) -> None:
+        self._closure = closure
+        self._groups = {
+            each: group for group in groups for each in group["params"] if each.requires_grad
+        }
+        self._parameters = list(self._groups)
+        self.sizes = [each.numel() for each in self._parameters]
+        if not sum(self.sizes):
+            raise ValueError("none of LBFGS's parameters requires a gradient")
+        if any(each.is_complex() for each in self._parameters):
+            raise TypeError("LBFGS takes real parameters, got a complex one")
+        dtype = reduce(torch.promote_types, (each.dtype for each in self._groups), torch.float32)
+        self._like = self._parameters[0].new_empty(0, dtype=dtype)
+        values = self._join(self._parameters)
+        self._barred = values.isinf()  # such scores stay as they are, and count as 0 here
+        self.start = values.masked_fill_(self._barred, 0)
+
+    def penalty(self, name: str) -> float | Tensor:
+        values = [float(group[name]) for group in self._groups.values()]
+        if len(set(values)) == 1:
+            return values[0]
+        pairs = zip(values, self.sizes, strict=True)
+        return self._join([self._like.new_full((size,), value) for value, size in pairs])
+
+    def write(self, vector: Tensor) -> None:
+        parts = zip(vector.split(self.sizes), self._barred.split(self.sizes), strict=True)
+        for parameter, (part, barred) in zip(self._parameters, parts, strict=True):
+            kept = barred.view_as(parameter).to(parameter.device)
+            parameter.copy_(parameter.where(kept, part.view_as(parameter).to(parameter)))
+
+    def loss(self, vector: Tensor) -> tuple[Tensor, Tensor]:
+        self.write(vector)
+        if any(each.dtype != vector.dtype for each in self._parameters):
+            vector.copy_(self._join(self._parameters)).masked_fill_(self._barred, 0)
+        for parameter in self._parameters:
+            parameter.grad = None
+        with torch.enable_grad():
+            loss = checked_loss(self._closure())
+            if loss.requires_grad and all(each.grad is None for each in self._parameters):
+                loss.backward(inputs=self._parameters)
+        if all(each.grad is None for each in self._parameters):
+            raise ValueError(UNCONNECTED)
+        if not hasattr(self, "first_loss"):
+            self.first_loss = loss.detach().clone()
+        gradient = self._join(
+            [
+                torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
+                for each in self._parameters
+            ]
+        )
+        value = loss.detach().reshape(()).to(vector.device)
+        value = value.to(torch.promote_types(value.dtype, vector.dtype))
+        return value, gradient.masked_fill_(self._barred, 0)
+
+    def _join(self, tensors: list[Tensor]) -> Tensor:
+        return torch.cat([each.detach().flatten().to(self._like) for each in tensors])
