@@ -52,9 +52,7 @@ def carries_tangents() -> bool:
 def _multiply(design: Design, transposed: bool, inputs: _Tensors, constant: bool) -> _Tensors:
     first = inputs[0]
     is_native = constant and first.dtype in NATIVE_DTYPES and _function_is_exact(inputs)
-    operators = (
-        _native.operators("sparse", first.device) if is_native and design.pattern is None else None
-    )
+    operators = _native.operators("sparse", first.device) if is_native else None
     if operators is None:
         return _by_reference(design, transposed, *inputs)
     batch, rows, pattern = design

@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from crf_torch import _native
 from crf_torch.chain.inputs import IGNORED_TAG, check_label_count, check_offsets
 from crf_torch.data.batch import SparseBatch, offsets_of
 from crf_torch.sparse.reference import check_entries
@@ -19,6 +20,10 @@ def observed_columns(
     """A pattern's offsets and columns, on the CPU. `states` and `edges` are bool [attributes]."""
     batch, tags, states, edges = batch.to("cpu"), tags.cpu().long(), states.cpu(), edges.cpu()
     previous = _previous_tags(batch, tags, labels)
+    operators = _native.operators("sparse", batch.device)
+    if hasattr(operators, "observed_columns"):  # CUDA's kernels have none, even on the emulator
+        entries = batch.attributes, batch.token_offsets
+        return operators.observed_columns.default(*entries, tags, previous, states, edges, labels)
     return _by_reference(batch, tags, previous, states, edges, labels)
 
 

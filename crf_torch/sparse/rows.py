@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from crf_torch import _native
 from crf_torch.sparse import reference, seeding
@@ -16,11 +16,13 @@ from crf_torch.sparse.linear import NATIVE_DTYPES, Design, carries_tangents
 def narrowed(design: Design, weight: Tensor) -> tuple[Design, Tensor]:
     """The same scores from only the batch's rows, so that `weight` gets a sparse gradient.
 
-    Sparse tensors carry no tangents, so forward mode reads the whole weight, unless SMD seeds it.
+    Few operators take a sparse gradient, so only a Parameter gets one. None carries tangents, so
+    forward mode reads the whole weight, unless SMD seeds it.
     """
+    learns = isinstance(weight, nn.Parameter) and weight.requires_grad and torch.is_grad_enabled()
     if seeding.is_seeded(weight):
         gather = seeding.gather
-    elif weight.requires_grad and torch.is_grad_enabled() and not carries_tangents():
+    elif learns and not carries_tangents():
         gather = _Gather.apply
     else:
         return design, weight

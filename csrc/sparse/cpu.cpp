@@ -1,7 +1,9 @@
 // The sparse operators on the CPU.
+#include "core/offsets.h"
 #include "core/threads.h"
+#include "sparse/cpu/observed.h"
+#include "sparse/cpu/patterns.h"
 #include "sparse/cpu/rows.h"
-#include "sparse/cpu/trainer.h"
 #include "sparse/operators.h"
 
 namespace crf::sparse::cpu {
@@ -14,13 +16,6 @@ void in_slices(int64_t count, int64_t cost, const Work& work) {
   constexpr int64_t kGrain = 100'000;
   const int slices = std::clamp<int64_t>(cost / kGrain, 1, OnThreadPool::threads());
   OnThreadPool{}(slices, [&](int n) { work(count * n / slices, count * (n + 1) / slices); });
-}
-
-void check_offsets(const int64_t* offsets, int64_t count, int64_t total, const char* name) {
-  int64_t falls = 0;
-  for (int64_t n = 0; n < count; ++n) falls += offsets[n + 1] < offsets[n];
-  require(offsets[0] == 0 && offsets[count] == total && falls == 0, name, " must rise from 0 to ",
-          total);
 }
 
 template <class Scalar>
@@ -40,7 +35,7 @@ void check_bags(const Bags<Scalar>& bags, int64_t rows) {
 }
 
 Tensor bag_sum(Tensor weight, Tensor attributes, Tensor token_offsets, OptionalTensor values) {
-  weight = checked_rows(weight, "weight");
+  weight = checked_matrix(weight, "weight");
   const BagInputs inputs(attributes, token_offsets, values, weight);
   return with_scalar(weight.scalar_type(), [&]<class Scalar>(Scalar) {
     const Bags<Scalar> bags = inputs.bags<Scalar>();
@@ -73,9 +68,7 @@ Tensor bag_spread(Tensor per_token, Tensor attributes, Tensor token_offsets, Opt
     in_slices(rows, rows * table.columns, [&](int64_t begin, int64_t end) {
       std::fill(table.row(begin), table.row(end), Scalar(0));
     });
-    spread_bags(
-        bags, pointer<const Scalar>(per_token), table, [](int32_t) { return Scalar(1); },
-        kLookahead);
+    spread_bags(bags, pointer<const Scalar>(per_token), table);
   });
   return sums;
 }
@@ -101,50 +94,86 @@ void update_rows(Tensor weight, Tensor rows, Tensor gradients, OptionalTensor sc
   });
 }
 
-template <class Scalar>
-void check_corpus(const Training<Scalar>& training) {
-  const Layout& corpus = training.corpus;
-  check_offsets(corpus.offsets, corpus.sequences, corpus.tokens, "sequence_offsets");
-  check_bags(training.bags, training.table.rows);
-  for (int64_t t = 0; t < corpus.tokens; ++t) {
-    const int64_t label = training.labels[t];
-    if (uint64_t(label) < uint64_t(training.table.columns)) continue;
-    require(label == chain::kIgnoredTag, "label ", label, " of token ", t, " is outside 0 to ",
-            training.table.columns - 1);
-  }
+std::tuple<Tensor, Tensor> pattern_sum(Tensor weight, OptionalTensor transitions, Tensor attributes,
+                                       Tensor token_offsets, OptionalTensor values, Tensor offsets,
+                                       Tensor columns, int64_t labels) {
+  const BagInputs inputs(attributes, token_offsets, values, weight);
+  const PatternInputs layout(offsets, columns, labels, transitions.has_value(), weight);
+  const PatternSum call(weight, transitions, inputs.tokens(), layout);
+  with_scalar(weight.scalar_type(), [&]<class Scalar>(Scalar) {
+    const Bags<Scalar> bags = inputs.bags<Scalar>();
+    const Pattern pattern = layout.pattern();
+    const Scores<Scalar> scores = layout.scores<Scalar>(call.states, call.pairs);
+    const Scalar *weights = pointer<Scalar>(call.weight),
+                 *shared = pointer<Scalar>(call.transitions);
+    check_bags(bags, pattern.rows);
+    const int64_t cost = bags.entries * labels + bags.tokens * scores.width;
+    in_slices(bags.tokens, cost, [&](int64_t begin, int64_t end) {
+      sum_pattern(bags, begin, end, pattern, weights, shared, scores);
+    });
+  });
+  return {call.states, call.pairs};
 }
 
-Tensor train_steps(Tensor table, Tensor transitions, Tensor transition_shares, Tensor attributes,
-                   Tensor token_offsets, OptionalTensor values, Tensor sequence_offsets,
-                   Tensor labels, Tensor plan, int64_t batch_size, Tensor schedule) {
-  TrainingInputs inputs{table,
-                        transitions,
-                        transition_shares,
-                        BagInputs(attributes, token_offsets, values, table),
-                        sequence_offsets,
-                        labels,
-                        plan,
-                        batch_size,
-                        schedule};
-  inputs.check();
-  const Tensor likelihoods = empty({inputs.count()}, table.scalar_type(), table);
-  with_scalar(table.scalar_type(), [&]<class Scalar>(Scalar) {
-    const Training<Scalar> training = inputs.training<Scalar>(likelihoods);
-    check_corpus(training);
-    Trainer<Scalar>(training).run(OnThreadPool::threads());
+// Threads share the work as in bag_spread.
+Tensor pattern_spread(Tensor states, OptionalTensor pairs, Tensor attributes, Tensor token_offsets,
+                      OptionalTensor values, Tensor offsets, Tensor columns, int64_t labels) {
+  const BagInputs inputs(attributes, token_offsets, values, states);
+  const PatternInputs layout(offsets, columns, labels, pairs.has_value(), states);
+  const PatternSpread call(states, pairs, inputs.tokens(), layout);
+  with_scalar(states.scalar_type(), [&]<class Scalar>(Scalar) {
+    const Bags<Scalar> bags = inputs.bags<Scalar>();
+    const Pattern pattern = layout.pattern();
+    Scalar* const sums = pointer<Scalar>(call.sums);
+    check_bags(bags, pattern.rows);
+    in_slices(pattern.weights, pattern.weights,
+              [&](int64_t begin, int64_t end) { std::fill(sums + begin, sums + end, Scalar(0)); });
+    spread_pattern(bags, layout.scores<Scalar>(call.states, call.pairs), pattern, sums);
   });
-  return likelihoods;
+  return call.sums;
+}
+
+// crf_torch/sparse/observed.py specifies it.
+std::tuple<Tensor, Tensor> observed_columns(Tensor attributes, Tensor token_offsets, Tensor tags,
+                                            Tensor previous, Tensor states, Tensor edges,
+                                            int64_t labels) {
+  const BagInputs inputs(attributes, token_offsets, std::nullopt, attributes);
+  const int64_t rows = states.numel();
+  tags = checked(tags, "tags", ScalarType::Long, {inputs.tokens()}, attributes);
+  previous = checked(previous, "previous", ScalarType::Long, {inputs.tokens()}, attributes);
+  states = checked(states, "states", ScalarType::Bool, {rows}, attributes);
+  edges = checked(edges, "edges", ScalarType::Bool, {rows}, attributes);
+  const Observation observation{inputs.bags<float>(),       pointer<int64_t>(tags),
+                                pointer<int64_t>(previous), pointer<bool>(states),
+                                pointer<bool>(edges),       checked_labels(labels)};
+  check_bags(observation.bags, rows);
+  for (int64_t t = 0; t < inputs.tokens(); ++t) {
+    require(std::max(observation.tags[t], observation.previous[t]) < labels, "a tag of token ", t,
+            " is over ", labels - 1);
+  }
+  const CellSet cells = observed_cells(observation);
+  const Tensor offsets = empty({rows + 1}, ScalarType::Long, attributes);
+  const Tensor columns = empty({cells.size()}, ScalarType::Int, attributes);
+  cells.write_rows(rows, pointer<int64_t>(offsets), pointer<int32_t>(columns));
+  return {offsets, columns};
 }
 
 }  // namespace
 
-CRF_LIBRARY(library) { define_operators(library); }
+CRF_LIBRARY(library) {
+  define_operators(library);
+  library.def(
+      "observed_columns(Tensor attributes, Tensor token_offsets, Tensor tags, Tensor previous,"
+      " Tensor states, Tensor edges, int labels) -> (Tensor, Tensor)");
+}
 
 CRF_LIBRARY_IMPL(CPU, library) {
   library.impl("bag_sum", TORCH_BOX(&bag_sum));
   library.impl("bag_spread", TORCH_BOX(&bag_spread));
   library.impl("update_rows", TORCH_BOX(&update_rows));
-  library.impl("train_steps", TORCH_BOX(&train_steps));
+  library.impl("pattern_sum", TORCH_BOX(&pattern_sum));
+  library.impl("pattern_spread", TORCH_BOX(&pattern_spread));
+  library.impl("observed_columns", TORCH_BOX(&observed_columns));
 }
 
 }  // namespace crf::sparse::cpu

@@ -1,17 +1,18 @@
 // The sparse operators' schemas and argument checks, the same on every device.
 #pragma once
 
-#include "chain/problem.h"
 #include "core/binding.h"
 #include "sparse/problem.h"
 
 namespace crf::sparse {
 
 inline constexpr int64_t kMaxColumns = INT32_MAX / 2;
+inline constexpr int64_t kMaxLabels = 32767;  // so that a pattern's columns stay under that
 
 #define CRF_BAGS_SCHEMA "Tensor attributes, Tensor token_offsets, Tensor? values"
+#define CRF_PATTERN_SCHEMA "Tensor offsets, Tensor columns, int labels"
 
-// crf_torch/sparse/reference.py and crf_torch/training/reference.py specify these operators.
+// crf_torch/sparse/reference.py specifies these operators.
 template <class Library>
 void define_operators(Library& library) {
   library.def("bag_sum(Tensor weight, " CRF_BAGS_SCHEMA ") -> Tensor");
@@ -19,11 +20,10 @@ void define_operators(Library& library) {
   library.def(
       "update_rows(Tensor(a!) weight, Tensor rows, Tensor gradients, Tensor? scales, float rate,"
       " float decay) -> ()");
-  library.def(
-      "train_steps(Tensor(a!) table, Tensor(b!) transitions, Tensor "
-      "transition_shares, " CRF_BAGS_SCHEMA
-      ", Tensor sequence_offsets, Tensor labels, Tensor plan, int batch_size, Tensor schedule)"
-      " -> Tensor");
+  library.def("pattern_sum(Tensor weight, Tensor? transitions, " CRF_BAGS_SCHEMA
+              ", " CRF_PATTERN_SCHEMA ") -> (Tensor, Tensor)");
+  library.def("pattern_spread(Tensor states, Tensor? pairs, " CRF_BAGS_SCHEMA
+              ", " CRF_PATTERN_SCHEMA ") -> Tensor");
 }
 
 inline Tensor checked_matrix(const Tensor& matrix, const char* name) {
@@ -32,11 +32,10 @@ inline Tensor checked_matrix(const Tensor& matrix, const char* name) {
   return crf::contiguous(matrix);
 }
 
-// Like checked_matrix, but rows may have gaps between them, as a model's do while it trains.
-inline Tensor checked_rows(const Tensor& matrix, const char* name) {
-  const bool has_gaps = matrix.dim() == 2 && matrix.size(1) >= 1 && matrix.size(1) <= kMaxColumns &&
-                        matrix.stride(1) == 1 && matrix.stride(0) > matrix.size(1);
-  return has_gaps ? matrix : checked_matrix(matrix, name);
+inline int checked_labels(int64_t labels) {
+  require(labels >= 1 && labels <= kMaxLabels, "labels must be from 1 to ", kMaxLabels, ", got ",
+          labels);
+  return int(labels);
 }
 
 inline Tensor checked_offsets(const Tensor& offsets, const char* name, const Tensor& beside) {
@@ -44,14 +43,9 @@ inline Tensor checked_offsets(const Tensor& offsets, const char* name, const Ten
   return checked(offsets, name, ScalarType::Long, {offsets.numel()}, beside);
 }
 
-inline void require_in_place(const Tensor& tensor, const char* name) {
-  require(tensor.is_contiguous(), name, " is changed in place, so it must be contiguous");
-}
-
 template <class Scalar>
 Table<Scalar> table_of(const Tensor& matrix) {
-  const int64_t stride = matrix.is_contiguous() ? matrix.size(1) : matrix.stride(0);
-  return {pointer<Scalar>(matrix), matrix.size(0), stride, int(matrix.size(1))};
+  return {pointer<Scalar>(matrix), matrix.size(0), matrix.size(1), int(matrix.size(1))};
 }
 
 // Checked, contiguous bags, whose values have the dtype and device of `scores`.
@@ -88,7 +82,7 @@ struct UpdateInputs {
 
   UpdateInputs(const Tensor& weight, const Tensor& given_rows, const Tensor& given_gradients,
                const OptionalTensor& given_scales) {
-    require_in_place(weight, "weight");
+    require(weight.is_contiguous(), "weight is changed in place, so it must be contiguous");
     const int64_t count = given_rows.numel(), columns = checked_matrix(weight, "weight").size(1);
     const ScalarType dtype = weight.scalar_type();
     rows = checked(given_rows, "rows", ScalarType::Long, {count}, weight);
@@ -97,66 +91,63 @@ struct UpdateInputs {
   }
 };
 
-struct TrainingInputs {
-  Tensor table, transitions, transition_shares;
-  BagInputs bags;
-  Tensor sequence_offsets, labels, plan;
-  int64_t batch_size;
-  Tensor schedule;
+// A pattern with checked shapes, on the device of `beside`.
+struct PatternInputs {
+  Tensor offsets, columns;
+  int64_t labels;
+  bool has_pairs;
 
-  void check() {
-    require_in_place(table, "table");
-    require_in_place(transitions, "transitions");
-    const int64_t stride = checked_matrix(table, "table").size(1);
-    const int64_t columns = checked_matrix(transitions, "transitions").size(1);
-    require(columns <= chain::kMaxLabels, "the limit is ", chain::kMaxLabels, " labels, got ",
-            columns);
-    require(stride > columns && table.size(0) >= 1 && table.size(0) <= INT32_MAX,
-            "table must have more than ", columns, " columns, and from 1 to ", INT32_MAX,
-            " rows, got shape ", shape_of(table));
-    const ScalarType dtype = table.scalar_type();
-    checked(transitions, "transitions", dtype, {columns, columns}, table);
-    transition_shares =
-        checked(transition_shares, "transition_shares", dtype, {columns, columns}, table);
-    sequence_offsets = checked_offsets(sequence_offsets, "sequence_offsets", table);
-    labels = checked(labels, "labels", ScalarType::Long, {bags.tokens()}, table);
+  PatternInputs(const Tensor& given_offsets, const Tensor& given_columns, int64_t labels,
+                bool has_pairs, const Tensor& beside)
+      : offsets(checked_offsets(given_offsets, "offsets", beside)),
+        columns(
+            checked(given_columns, "columns", ScalarType::Int, {given_columns.numel()}, beside)),
+        labels(checked_labels(labels)),
+        has_pairs(has_pairs) {}
 
-    require(batch_size >= 1, "batch_size must be at least 1, got ", batch_size);
-    require(plan.is_cpu() && schedule.is_cpu(), "plan and schedule must be on the CPU");
-    const int64_t count = checked_matrix(plan, "plan").size(1) - 1;
-    batch_size = std::clamp<int64_t>(count, 1, batch_size);
-    plan = checked(plan, "plan", ScalarType::Long, {3, count + 1}, plan);
-    schedule = checked(schedule, "schedule", ScalarType::Double, {ceil_div(count, batch_size), 2},
-                       schedule);
-    const int64_t* order = pointer<int64_t>(plan);
-    for (int64_t n = 0; n < count; ++n) {
-      require(order[n] >= 0 && order[n] < sequence_offsets.numel() - 1, "plan names sequence ",
-              order[n], ", and there are ", sequence_offsets.numel() - 1);
-    }
-    for (const int64_t* before : {order + count + 1, order + 2 * (count + 1)}) {
-      require(before[0] == 0 && std::is_sorted(before, before + count + 1),
-              "plan's counts of tokens and entries must rise from 0");
-    }
+  int width() const { return int(labels + has_pairs * labels * labels); }
+
+  Pattern pattern() const {
+    return {offsets.numel() - 1, columns.numel(), pointer<int64_t>(offsets),
+            pointer<int32_t>(columns)};
   }
 
-  int64_t count() const { return plan.size(1) - 1; }
-
   template <class Scalar>
-  Training<Scalar> training(const Tensor& likelihoods) const {
-    Training<Scalar> training{
-        .table = {pointer<Scalar>(table), table.size(0), table.size(1), int(transitions.size(0))},
-        .transitions = pointer<Scalar>(transitions),
-        .transition_shares = pointer<Scalar>(transition_shares),
-        .bags = bags.bags<Scalar>(),
-        .corpus = Layout::packed(sequence_offsets.numel() - 1, bags.tokens(),
-                                 pointer<int64_t>(sequence_offsets)),
-        .labels = pointer<int64_t>(labels),
-        .likelihoods = pointer<Scalar>(likelihoods),
-        .count = count(),
-        .batch_size = batch_size,
-        .schedule = pointer<double>(schedule)};
-    training.use_plan(pointer<int64_t>(plan));
-    return training;
+  Scores<Scalar> scores(const Tensor& states, const OptionalTensor& pairs) const {
+    return {pointer<Scalar>(states), pointer<Scalar>(pairs), int(labels), width()};
+  }
+};
+
+// The checked inputs of pattern_sum, and its outputs, not yet filled.
+struct PatternSum {
+  Tensor weight;
+  OptionalTensor transitions;
+  Tensor states, pairs;
+
+  PatternSum(const Tensor& given_weight, const OptionalTensor& given_transitions, int64_t tokens,
+             const PatternInputs& pattern) {
+    const ScalarType dtype = given_weight.scalar_type();
+    const int64_t labels = pattern.labels;
+    weight = checked(given_weight, "weight", dtype, {pattern.columns.numel()}, given_weight);
+    transitions = checked(given_transitions, "transitions", dtype, {labels, labels}, weight);
+    states = empty({tokens, labels}, dtype, weight);
+    pairs = empty({transitions ? tokens : 0, labels, labels}, dtype, weight);
+  }
+};
+
+// The same for pattern_spread.
+struct PatternSpread {
+  Tensor states;
+  OptionalTensor pairs;
+  Tensor sums;
+
+  PatternSpread(const Tensor& given_states, const OptionalTensor& given_pairs, int64_t tokens,
+                const PatternInputs& pattern) {
+    const ScalarType dtype = given_states.scalar_type();
+    const int64_t labels = pattern.labels;
+    states = checked(given_states, "states", dtype, {tokens, labels}, given_states);
+    pairs = checked(given_pairs, "pairs", dtype, {tokens, labels, labels}, states);
+    sums = empty({pattern.columns.numel()}, dtype, states);
   }
 };
 

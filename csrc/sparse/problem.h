@@ -33,42 +33,44 @@ struct Table {
 
   CRF_HOST_DEVICE Scalar* row(int64_t index) const { return data + index * stride; }
   CRF_HOST_DEVICE bool has_row(int64_t index) const { return uint64_t(index) < uint64_t(rows); }
-  CRF_HOST_DEVICE Table with_padding() const { return {data, rows, stride, int(stride)}; }
-  // In training, the padding after a row's weights begins with its share of the learning rate.
-  CRF_HOST_DEVICE Scalar rate_share(int64_t index) const { return row(index)[columns]; }
 };
 
-// Steps of stochastic gradient descent on the summed negative log-likelihood. Step s takes the
-// sequences order[s * batch_size, (s + 1) * batch_size), and moves each weight w, whose share of
-// the rate is r, to (w - rate(s) r gradient) / (1 + decay(s) r).
-template <class Scalar>
-struct Training {
-  Table<Scalar> table;
-  Scalar* transitions = nullptr;              // [columns, columns]
-  const Scalar* transition_shares = nullptr;  // [columns, columns]
-  Bags<Scalar> bags;
-  Layout corpus;
-  const int64_t* labels = nullptr;  // [tokens]
-  Scalar* likelihoods = nullptr;    // [count]: of each sequence in order, before its step
+struct Span {
+  int64_t begin = 0;
+  int count = 0;
+};
 
-  // These arrays are on the host.
-  int64_t count = 0;
-  int64_t batch_size = 1;
-  const int64_t* order = nullptr;           // [count]
-  const int64_t* tokens_before = nullptr;   // [count + 1]: in earlier sequences of the order
-  const int64_t* entries_before = nullptr;  // [count + 1]
-  const double* schedule = nullptr;         // [steps, 2]
+// Attribute a owns weights [offsets[a], offsets[a + 1]), whose columns rise. A call's time must
+// follow its batch, so none checks a whole pattern: kernels stay in range whatever it holds.
+struct Pattern {
+  int64_t rows = 0;
+  int64_t weights = 0;
+  const int64_t* offsets = nullptr;  // [rows + 1]
+  const int32_t* columns = nullptr;  // [weights]
 
-  // A plan is those first three arrays, each of count + 1 elements.
-  void use_plan(const int64_t* plan) {
-    order = plan;
-    tokens_before = order + count + 1;
-    entries_before = tokens_before + count + 1;
+  CRF_HOST_DEVICE bool has_row(int64_t index) const { return uint64_t(index) < uint64_t(rows); }
+
+  // The row's first `width` weights, which include all whose columns are under `width`.
+  CRF_HOST_DEVICE Span span(int64_t row, int width) const {
+    const int64_t begin = offsets[row], end = offsets[row + 1];
+    if (begin < 0 || end < begin || end > weights) return {};
+    return {begin, end - begin < width ? int(end - begin) : width};
   }
-  int64_t steps() const { return ceil_div(count, batch_size); }
-  int64_t step_begin(int64_t step) const { return step < steps() ? step * batch_size : count; }
-  double rate(int64_t step) const { return schedule[2 * step]; }
-  double decay(int64_t step) const { return schedule[2 * step + 1]; }
+};
+
+// Each token's scores, or their gradients. Columns number its states and then its pairs.
+template <class Scalar>
+struct Scores {
+  Scalar* states = nullptr;  // [tokens, labels]
+  Scalar* pairs = nullptr;   // [tokens, labels, labels]; unused if width == labels
+  int labels = 0;
+  int width = 0;
+
+  CRF_HOST_DEVICE Scalar* states_of(int64_t token) const { return states + token * labels; }
+  CRF_HOST_DEVICE Scalar* pairs_of(int64_t token) const { return pairs + token * (width - labels); }
+  CRF_HOST_DEVICE Scalar& at(int64_t token, int column) const {
+    return column < labels ? states_of(token)[column] : pairs_of(token)[column - labels];
+  }
 };
 
 }  // namespace crf::sparse

@@ -4,8 +4,10 @@ import torch
 
 from crf_torch import SparseBatch, SparseCRF
 from crf_torch.sparse.linear import Design
+from crf_torch.sparse.pattern import Pattern
 from crf_torch.sparse.rows import narrowed
 
+ON_CUDA_KERNELS = ("emulated", "cuda")
 RAGGED = (3, 0, 1, 9, 5, 2, 7, 4, 6, 1, 8)
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
 
@@ -36,6 +38,34 @@ def random_model(attributes, labels, dtype=torch.float64, **options):
             parameter.copy_(random_scores(*parameter.shape, seed=seed) / 2)
         model.transitions.masked_fill_(~model.transition_mask, 0)
     return model
+
+
+def random_pattern(attributes, labels, seed=0):
+    """Rows of half the columns, all of them, few and none, in turn."""
+    generator = torch.Generator().manual_seed(seed)
+    shares = torch.tensor([0.5, 1, 0.1, 0])[torch.arange(attributes) % 4, None]
+    exists = torch.rand(attributes, labels + labels**2, generator=generator) < shares
+    offsets = torch.cat([torch.tensor([0]), exists.sum(1).cumsum(0)])
+    return Pattern(offsets, exists.nonzero()[:, 1].int(), labels)
+
+
+def cells_of(pattern):
+    """Each weight's attribute, previous label (None for a state) and label."""
+    offsets, columns, labels = pattern.offsets.tolist(), pattern.columns.tolist(), pattern.labels
+    return [
+        (a, None, column) if column < labels else (a, *divmod(column - labels, labels))
+        for a in range(len(offsets) - 1)
+        for column in columns[offsets[a] : offsets[a + 1]]
+    ]
+
+
+def dense_scores(batch, pattern, weight, transitions):
+    """States [N, K] and pairs [N, K, K], through the table of every attribute and column."""
+    labels, rows = pattern.labels, torch.repeat_interleave(pattern.offsets.diff())
+    table = weight.new_zeros(pattern.num_attributes, labels + labels**2)
+    table = table.index_put((rows, pattern.columns.long()), weight)
+    scores = design_matrix(batch, pattern.num_attributes) @ table
+    return scores[:, :labels], scores[:, labels:].unflatten(1, (labels, labels)) + transitions
 
 
 def bag_sum(weight, batch, *, sparse=False):

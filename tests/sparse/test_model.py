@@ -10,6 +10,8 @@ import torch
 from crf_torch import SparseBatch, SparseCRF
 from tests.sparse.corpora import (
     assert_close,
+    cells_of,
+    dense_scores,
     design_matrix,
     random_batch,
     random_labels,
@@ -17,15 +19,23 @@ from tests.sparse.corpora import (
 )
 
 
+def scores_of(model, batch):
+    transitions = model.transitions * model.transition_mask
+    if model.pattern is not None:
+        return dense_scores(batch, model.pattern, model.weight, transitions)
+    emissions = design_matrix(batch, model.num_attributes) @ model.weight
+    return emissions, transitions.expand(batch.num_tokens, -1, -1)
+
+
 def enumerated(model, batch, labels):
     """Log-likelihoods, log Z, marginals and best paths, from the score of every path."""
-    emissions = design_matrix(batch, model.num_attributes) @ model.weight
+    emissions, pairs = scores_of(model, batch)
     results = []
-    for scores, gold in zip(batch.split(emissions), batch.split(labels), strict=True):
+    for scores, edges, gold in zip(*map(batch.split, (emissions, pairs, labels)), strict=True):
         paths = list(itertools.product(range(model.num_labels), repeat=len(gold)))
         tags = torch.tensor(paths, dtype=torch.int64)
         totals = scores[torch.arange(len(gold)), tags].sum(1)
-        totals = totals + model.transitions[tags[:, :-1], tags[:, 1:]].sum(1)
+        totals = totals + edges[torch.arange(len(gold))[1:], tags[:, :-1], tags[:, 1:]].sum(1)
         indicators = (tags[..., None] == torch.arange(model.num_labels)).double()
         results.append(
             (
@@ -41,26 +51,34 @@ def enumerated(model, batch, labels):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_matches_enumeration(device, dtype, sparse):
+@pytest.mark.parametrize(
+    ("edges", "observed"), [(False, False), ([0, 1, 7], False), (False, True), (True, True)]
+)
+def test_matches_enumeration(device, dtype, sparse, edges, observed):
+    seen = random_batch((4, 3), most=30, seed=1)
+    options = {"edges": edges, "observed": (seen, random_labels(seen, 3, 1)) if observed else None}
     batch = random_batch((3, 0, 1, 4), valued=True)
-    labels, exact = random_labels(batch, 3), random_model(30, 3)
+    labels, exact = random_labels(batch, 3), random_model(30, 3, **options)
     likelihoods, log_z, marginals, best = enumerated(exact, batch, labels)
     (-likelihoods.mean()).backward()
+    emissions = scores_of(exact, batch)[0]
 
-    model = random_model(30, 3, dtype, sparse=sparse).to(device)
+    model = random_model(30, 3, dtype, sparse=sparse, **options).to(device)
     batch, labels = batch.to(device), labels.to(device)
     assert_close(model(batch, labels, "none"), likelihoods, dtype)
     assert_close(model(batch, labels), likelihoods.sum(), dtype)
     assert_close(model.log_partition(batch), log_z, dtype)
     assert_close(model.marginals(batch), marginals, dtype)
+    assert_close(model.emissions(batch), emissions, dtype)
     assert model.decode(batch) == best
     model.loss(batch, labels).backward()
     assert model.weight.grad.is_sparse == sparse
     assert_close(model.weight.grad.to_dense(), exact.weight.grad, dtype)
     assert_close(model.transitions.grad, exact.transitions.grad, dtype)
     if sparse:
-        rows = model.weight.grad.coalesce().indices()[0]
-        assert rows.tolist() == sorted(set(batch.attributes.tolist()))
+        owners = range(30) if model.pattern is None else [a for a, *_ in cells_of(model.pattern)]
+        used = [n for n, owner in enumerate(owners) if owner in batch.attributes.tolist()]
+        assert model.weight.grad.coalesce().indices()[0].tolist() == used
 
 
 def test_hessian_vector_product(device):
@@ -107,8 +125,9 @@ def test_trains_under_stock_optimizers(optimizer, sparse):
     assert model.decode(batch) == gold
 
 
-def test_half_precision_weights_still_run():
-    batch, model = random_batch(), random_model(30, 3, torch.bfloat16)
+@pytest.mark.parametrize("edges", [False, True])
+def test_half_precision_weights_still_run(edges):
+    batch, model = random_batch(), random_model(30, 3, torch.bfloat16, edges=edges)
     expected = copy.deepcopy(model).double().marginals(batch)
     torch.testing.assert_close(model.marginals(batch).double(), expected, rtol=0, atol=0.03)
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from crf_torch import SparseBatch
 from crf_torch.sparse.rows import update_rows
 from tests.sparse.corpora import (
+    ON_CUDA_KERNELS,
     assert_close,
     bag_spread,
     bag_sum,
@@ -18,7 +20,6 @@ from tests.sparse.corpora import (
 )
 
 DTYPES = [torch.float32, torch.float64]
-ON_CUDA_KERNELS = ("emulated", "cuda")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -46,7 +47,7 @@ def test_a_frequent_attribute_is_summed_whole(device, hits, earlier):
 def test_a_batch_without_entries_gives_zeros(device, sequences):
     batch = SparseBatch.from_lists(sequences).to(device)
     for sparse in (False, True):
-        weight = torch.ones(3, 2, device=device, requires_grad=True)
+        weight = Parameter(torch.ones(3, 2, device=device))
         scores = bag_sum(weight, batch, sparse=sparse)
         scores.sum().backward()
         assert scores.shape == (batch.num_tokens, 2)
@@ -99,9 +100,10 @@ def test_first_and_second_derivatives(device):
 
 def test_a_row_sparse_gradient_is_differentiable(device):
     batch = random_batch(valued=True)
-    matrix, weight = design_matrix(batch, 30), random_scores(30, 3).to(device).requires_grad_()
+    matrix, weight = design_matrix(batch, 30), Parameter(random_scores(30, 3).to(device))
     loss = bag_sum(weight, batch.to(device), sparse=True).square().sum() / 2
     (gradient,) = torch.autograd.grad(loss, weight, create_graph=True)
+    assert gradient.is_sparse
     (product,) = torch.autograd.grad((gradient.to_dense() * weight.detach()).sum(), weight)
     assert_close(product.to_dense(), matrix.T @ matrix @ weight.cpu())
 
@@ -132,7 +134,8 @@ def test_no_tangent_is_lost(device, sparse):
         second_derivative(lambda w: bag_sum(w, batch, sparse=sparse)),
         second_derivative(lambda w: matrix @ w),
     )
-    scores = bag_sum(weight.requires_grad_(), batch, sparse=sparse)
+    weight = Parameter(weight)
+    scores = bag_sum(weight, batch, sparse=sparse)
     with forward_ad.dual_level():  # the tangent arrives only in the backward pass
         upstream = forward_ad.make_dual(torch.ones_like(scores), matrix @ direction)
         (gradient,) = torch.autograd.grad(scores, weight, upstream)

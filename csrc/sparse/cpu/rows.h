@@ -106,22 +106,18 @@ void sum_bags(const Bags<Scalar> bags, const Table<Scalar> table, Scalar* scores
   });
 }
 
-// table[attribute] += factor(attribute) * value * per_token[t] for every entry, in order.
-// Meanwhile it fetches the rows of the entries from `fetch_from` on. In training this step's rows
-// are cached by now, so it is the time to bring in the next step's.
-template <class Scalar, class Factor>
-void spread_bags(const Bags<Scalar> bags, const Scalar* per_token, const Table<Scalar> table,
-                 const Factor factor, int64_t fetch_from) {
-  const int64_t ahead = fetch_from - bags.offsets[0], fetch_end = bags.entries - ahead;
+// table[attribute] += value * per_token[t] for every entry, in order.
+template <class Scalar>
+void spread_bags(const Bags<Scalar> bags, const Scalar* per_token, const Table<Scalar> table) {
+  const int64_t end = bags.offsets[bags.tokens];
   for_each_run<Scalar>(table.columns, [=](const auto columns) {
     for (int64_t t = 0, entry = bags.offsets[0]; t < bags.tokens; ++t) {
       const auto values = columns.load(per_token + t * table.columns);
       for (const int64_t stop = bags.offsets[t + 1]; entry < stop; ++entry) {
-        if (entry < fetch_end) {
-          columns.template prefetch<kToSecondCache>(table.row(bags.attributes[entry + ahead]));
+        if (entry + kLookahead < end) {
+          columns.template prefetch<kToSecondCache>(table.row(bags.attributes[entry + kLookahead]));
         }
-        const int32_t attribute = bags.attributes[entry];
-        columns.add_to(table.row(attribute), factor(attribute) * bags.value(entry), values);
+        columns.add_to(table.row(bags.attributes[entry]), bags.value(entry), values);
       }
     }
   });

@@ -12,28 +12,20 @@
 // only because an atomic needn't wait for the old value.
 #pragma once
 
-#include "sparse/cuda/bag_sum.h"
+#include "sparse/cuda/sorted_entries.h"
 
 namespace crf::sparse::cuda {
 
-// table[row] += factor * value * per_token[token] for each entry.
+// table[row] = sum of value * per_token[token] over its entries.
 template <class Scalar>
-struct Spread {
-  int64_t count = 0;
-  const int32_t* keys = nullptr;     // [count], rising. Entries whose row is no row are skipped
-  int32_t first_key = 0;             // the key of row 0
-  const int64_t* entries = nullptr;  // [count]: each one's index in `tokens` and `values`
-  const int32_t* tokens = nullptr;
-  const Scalar* values = nullptr;  // optional
+struct Spread : SortedEntries<Scalar> {
   Table<Scalar> per_token;
   Table<Scalar> table;
-  Scalar factor = 1;
-  bool uses_shares = false;   // also multiply by the row's share of the rate
   Scalar* carries = nullptr;  // [tiles, columns], scratch
 
-  CRF_HOST_DEVICE int64_t tiles() const { return ceil_div<int64_t>(count, kWarp); }
+  CRF_HOST_DEVICE int64_t tiles() const { return ceil_div<int64_t>(this->count, kWarp); }
   CRF_DEVICE bool continues(int64_t tile) const {
-    return tile > 0 && keys[tile * kWarp] == keys[tile * kWarp - 1];
+    return tile > 0 && this->keys[tile * kWarp] == this->keys[tile * kWarp - 1];
   }
 };
 
@@ -45,13 +37,11 @@ void sum_tiles_kernel(Spread<Scalar> spread) {
   if (tile >= spread.tiles()) return;
   const int64_t position = tile * kWarp + lane_index();
   const int64_t entry = position < spread.count ? spread.entries[position] : 0;
-  int32_t row = position < spread.count ? spread.keys[position] - spread.first_key : -1;
+  int32_t row = position < spread.count ? spread.keys[position] : -1;
   bool carries = spread.continues(tile);
   if (!table.has_row(row)) row = -1;
   const int32_t token = row >= 0 ? spread.tokens[entry] : -1;
-  Scalar factor = row >= 0 ? spread.factor : 0;
-  if (row >= 0 && spread.uses_shares) factor *= table.rate_share(row);
-  if (row >= 0 && spread.values) factor *= spread.values[entry];
+  const Scalar factor = row >= 0 ? spread.value(entry) : 0;
 
   const int32_t next_row = shuffle(row, (lane_index() + 1) % kWarp);
   const unsigned segment_ends = ballot(lane_index() == kWarp - 1 || row != next_row);
@@ -75,13 +65,14 @@ void sum_tiles_kernel(Spread<Scalar> spread) {
 
 // The warp of a segment's first carry takes them all, 32 at a time.
 template <class Scalar>
-CRF_DEVICE void add_carries(const Spread<Scalar>& spread) {
+CRF_KERNEL(kThreads)
+void add_carries_kernel(Spread<Scalar> spread) {
   const Table<Scalar>& table = spread.table;
   const auto [tile, column] = WarpTask(table.columns);
   if (tile == 0 || tile >= spread.tiles()) return;
   const int32_t key = spread.keys[tile * kWarp], before = spread.keys[tile * kWarp - 1];
   const bool began_earlier = tile > 1 && spread.keys[(tile - 1) * kWarp - 1] == key;
-  if (key != before || began_earlier || !table.has_row(key - spread.first_key)) return;
+  if (key != before || began_earlier || !table.has_row(key)) return;
   Scalar sum = 0;
   int count = kWarp;
   for (int64_t first = tile; count == kWarp; first += kWarp) {
@@ -96,36 +87,16 @@ CRF_DEVICE void add_carries(const Spread<Scalar>& spread) {
     CRF_UNROLL
     for (int n = 0; n < kWarp; ++n) sum += carries[n];
   }
-  if (column < table.columns) atomic_add(table.row(key - spread.first_key) + column, sum);
+  if (column < table.columns) atomic_add(table.row(key) + column, sum);
 }
 
 template <class Scalar>
-CRF_KERNEL(kThreads)
-void add_carries_kernel(Spread<Scalar> spread) {
-  add_carries(spread);
-}
-
-template <class Scalar>
-Grid grid_of_tiles(const Spread<Scalar>& spread) {
-  return WarpTask::grid(spread.tiles(), spread.table.columns);
-}
-
-// The last of `count` >= 1 offsets that is at most `entry`. It is in range whatever they hold.
-CRF_DEVICE int64_t token_of(const int64_t* offsets, int64_t count, int64_t entry) {
-  int64_t low = 0, high = count;
-  while (high - low > 1) {
-    const int64_t middle = (low + high) / 2;
-    (offsets[middle] <= entry ? low : high) = middle;
-  }
-  return low;
-}
-
-template <class Scalar>
-CRF_KERNEL(kThreads)
-void find_tokens_kernel(Bags<Scalar> bags, int32_t* tokens) {
-  const int64_t entry = thread_in_grid();
-  if (entry >= bags.entries) return;
-  tokens[entry] = bags.tokens ? int32_t(token_of(bags.offsets, bags.tokens, entry)) : -1;
+void spread_bags(const Queue& queue, const Spread<Scalar>& spread) {
+  const Table<Scalar>& table = spread.table;
+  const Grid grid = WarpTask::grid(spread.tiles(), table.columns);
+  fill_zero(queue, table.data, table.rows * table.stride * sizeof(Scalar));
+  launch(queue, grid, sum_tiles_kernel<Scalar>, spread);
+  launch(queue, grid, add_carries_kernel<Scalar>, spread);
 }
 
 }  // namespace crf::sparse::cuda
