@@ -87,13 +87,14 @@ class ReferenceEngine:
         assert gains is not None and traces is not None
         likelihood, gradients, products = batch.derivatives(weights, traces)
         parts = zip(weights, gains, traces, batch.present, gradients, products, strict=True)
-        for (w, p, v, present, g, hv), free in zip(parts, (1, self._free), strict=True):
+        movable = self._free.new_ones(()), self._free
+        for (w, p, v, present, g, hv), free in zip(parts, movable, strict=True):
             p[present] *= (1 - meta_lr * g * v[present]).clamp(min=0.5)
             w[present] -= rate * p[present] * g
             v[present] = trace_decay * v[present] - rate * p[present] * (g + trace_decay * hv)
             if decay:
                 w /= 1 + decay * p * free
-                v /= 1 + decay * p * free
+                v.copy_(((v - decay * p * w) / (1 + decay * p)).where(free, v))
         return likelihood
 
     def _batch(self, sequences: Tensor) -> _Batch:
@@ -143,7 +144,7 @@ class _Batch:
             if direction is None:
                 return likelihood.detach(), self._pull_back(*gradients), ()
             tangents = self._scores(direction.weight, direction.transitions * self._free)
-            slope = sum((g * v).sum() for g, v in zip(gradients, tangents, strict=True))
+            slope = (gradients[0] * tangents[0]).sum() + (gradients[1] * tangents[1]).sum()
             products = torch.autograd.grad(slope, scores, materialize_grads=True)
         return likelihood.detach(), self._pull_back(*gradients), self._pull_back(*products)
 

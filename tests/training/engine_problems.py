@@ -205,7 +205,7 @@ def expected_steps(case, method):
             p.copy_(p * (1 - settings.meta_lr * g * v).clamp(min=0.5))
             w.copy_((w - rate * p * g) / (1 + penalty * p))
             v.copy_(torch.where(present[n], keep * v - rate * p * (g + keep * hv), v))
-            v.div_(1 + penalty * p)
+            v.copy_((v - penalty * p * w.nan_to_num(neginf=0)) / (1 + penalty * p))
     return torch.cat(likelihoods), state
 
 
