@@ -128,6 +128,29 @@ class SparseBatch:
         return torch.tensor(list(chain.from_iterable(rows)), dtype=torch.int64, device=self.device)
 
 
+def checked_labels(batch: SparseBatch, labels: Tensor) -> Tensor:
+    """The labels as int64 [N]. Their values are not read."""
+    if not isinstance(labels, Tensor):
+        raise TypeError(
+            f"labels must be a tensor, got {type(labels).__name__}; "
+            "batch.pack_labels makes one from lists"
+        )
+    if labels.shape != (batch.num_tokens,) or labels.is_floating_point():
+        raise ValueError(
+            f"labels must hold an integer for each of the {batch.num_tokens} tokens, "
+            f"got {labels.dtype} of shape {tuple(labels.shape)}"
+        )
+    return labels.long()
+
+
+def check_is_batch(batch: object) -> None:
+    if not isinstance(batch, SparseBatch):
+        raise TypeError(
+            f"expected a SparseBatch, got {type(batch).__name__}; "
+            "SparseBatch.from_lists makes one from lists"
+        )
+
+
 _INDEX_DTYPES = {
     "attributes": torch.int32,
     "token_offsets": torch.int64,

@@ -34,7 +34,13 @@ def require_full_pattern(states: int, edges: int, labels: int, device: torch.dev
     """For every weight of `states` attributes on labels and `edges` attributes on pairs."""
     weights = (states + edges * labels) * labels
     what = f"a model of {weights:,} weights ({edges:,} attributes on edges, {labels:,} labels)"
-    _require(_bytes(weights, labels) + 4 * weights, device, what, _OBSERVED)
+    needed = _bytes(weights, labels) + 4 * weights + 8 * states  # with the columns and offsets
+    _require(needed, device, what, _OBSERVED)
+
+
+def require_offsets(attributes: int) -> None:
+    """What finding the observed weights takes before it finds any: an offset and three flags."""
+    _require(11 * attributes, torch.device("cpu"), f"a model of {attributes:,} attributes", _FEWER)
 
 
 def require_weights(pattern: Pattern) -> None:

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from crf_torch.chain import inference
 from crf_torch.chain.inputs import Chain, Paths
-from crf_torch.data.batch import SparseBatch, describe
+from crf_torch.data.batch import SparseBatch, check_is_batch, checked_labels, describe
 from crf_torch.models import sizes
+from crf_torch.models.structure import choose_structure
 from crf_torch.sparse.linear import Design, carries_tangents
-from crf_torch.sparse.observed import observed_transitions
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.sparse.rows import narrowed
 from crf_torch.sparse.runs import runs_of
 
 # What the state_dict of a model with a pattern holds besides its weights.
-_STRUCTURE = ("weight_offsets", "weight_columns", "transition_mask")
+_STRUCTURE = ("weight_offsets", "weight_columns", "transition_pattern")
 
 
 class SparseCRF(nn.Module):
@@ -40,10 +40,16 @@ class SparseCRF(nn.Module):
     of -100 removes its token.
     """
 
+    num_attributes: int
+    num_labels: int
+    sparse: bool
+    init_weight: float
+    weight: Tensor
     transitions: Tensor
-    transition_mask: Tensor  # bool [K, K]: the transitions that are weights
     weight_offsets: Tensor | None
     weight_columns: Tensor | None
+    transition_pattern: Tensor | None
+    _has_edges: bool
 
     def __init__(
         self,
@@ -59,7 +65,7 @@ class SparseCRF(nn.Module):
         super().__init__()
         attributes, labels = index(num_attributes), index(num_labels)
         sizes.check_counts(attributes, labels)
-        pattern, mask = _structure(attributes, labels, edges, observed)
+        pattern, mask = choose_structure(attributes, labels, edges, observed)
         self._set_up(
             attributes, pattern, mask & bool(transitions), transitions, sparse, init_weight
         )
@@ -98,7 +104,7 @@ class SparseCRF(nn.Module):
         shape = (pattern.labels, pattern.labels)
         if transition_mask.dtype != torch.bool or transition_mask.shape != shape:
             raise ValueError(
-                f"transition_mask must be torch.bool of shape {shape}, "
+                f"a pattern's transitions must be torch.bool of shape {shape}, "
                 f"got {describe(transition_mask)}"
             )
         pattern.check()
@@ -132,13 +138,11 @@ class SparseCRF(nn.Module):
             self.register_buffer("transitions", transitions)
         self.register_buffer("weight_offsets", None if pattern is None else pattern.offsets)
         self.register_buffer("weight_columns", None if pattern is None else pattern.columns)
-        self.register_buffer("transition_mask", mask, persistent=pattern is not None)
+        self.register_buffer("transition_pattern", None if pattern is None else mask)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        if self.weight_offsets is None:  # no state_dict restores it after `to_empty`
-            self.transition_mask.fill_(isinstance(self.transitions, nn.Parameter))
         self.weight.fill_(self.init_weight)
         self.transitions.zero_().masked_fill_(self.transition_mask, self.init_weight)
 
@@ -148,6 +152,14 @@ class SparseCRF(nn.Module):
         if self.weight_offsets is None or self.weight_columns is None:
             return None
         return Pattern(self.weight_offsets, self.weight_columns, self.num_labels)
+
+    @property
+    def transition_mask(self) -> Tensor:
+        """Private. bool [K, K]: the transitions that are weights."""
+        if self.transition_pattern is not None:
+            return self.transition_pattern
+        learns = "transitions" in self._parameters
+        return torch.full_like(self.transitions, learns, dtype=torch.bool)
 
     @property
     def num_weights(self) -> int:
@@ -211,9 +223,9 @@ class SparseCRF(nn.Module):
         return map(self._chain, runs_of(batch, self.num_attributes, bytes_a_token))
 
     def _chain(self, batch: SparseBatch) -> Chain:
-        transitions = self.transitions
-        if self.weight_offsets is not None and (torch.is_grad_enabled() or carries_tangents()):
-            transitions = torch.where(self.transition_mask, transitions, transitions.detach())
+        transitions, mask = self.transitions, self.transition_pattern
+        if mask is not None and (torch.is_grad_enabled() or carries_tangents()):
+            transitions = torch.where(mask, transitions, transitions.detach())
         if self._has_edges:
             emissions, transitions = self._scores(batch, transitions)
         else:
@@ -226,14 +238,13 @@ class SparseCRF(nn.Module):
         self._check(batch)
         if transitions:
             sizes.require_pair_scores(batch.num_tokens, self.num_labels, self.weight)
-        weight: Tensor = self.weight
-        design = Design(batch, self.num_attributes, self.pattern)
+        design, weight = Design(batch, self.num_attributes, self.pattern), self.weight
         if self.sparse:
             design, weight = narrowed(design, weight)
         return design.scores(weight, *transitions)
 
     def _check(self, batch: SparseBatch) -> None:
-        _check_is_batch(batch)
+        check_is_batch(batch)
         if batch.device != self.weight.device:
             raise ValueError(
                 f"the batch is on {batch.device}, but the weights are on {self.weight.device}"
@@ -243,7 +254,7 @@ class SparseCRF(nn.Module):
         """Weights mean nothing under another pattern, even one of the same size."""
         for name in _STRUCTURE:
             own, given = self._buffers[name], state_dict.get(prefix + name)
-            if given is not None and (self.weight_offsets is None or not _equal(own, given)):
+            if given is not None and (own is None or not _equal(own, given)):
                 errors = rest[-1]
                 errors.append(
                     f"{prefix}{name} differs: the saved model has other edge or observed weights "
@@ -251,70 +262,6 @@ class SparseCRF(nn.Module):
                 )
                 return
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def checked_labels(batch: SparseBatch, labels: Tensor) -> Tensor:
-    """The labels as int64 [N]. Their values are not read."""
-    if not isinstance(labels, Tensor):
-        raise TypeError(
-            f"labels must be a tensor, got {type(labels).__name__}; "
-            "batch.pack_labels makes one from lists"
-        )
-    if labels.shape != (batch.num_tokens,) or labels.is_floating_point():
-        raise ValueError(
-            f"labels must hold an integer for each of the {batch.num_tokens} tokens, "
-            f"got {labels.dtype} of shape {tuple(labels.shape)}"
-        )
-    return labels.long()
-
-
-def _check_is_batch(batch: object) -> None:
-    if not isinstance(batch, SparseBatch):
-        raise TypeError(
-            f"expected a SparseBatch, got {type(batch).__name__}; "
-            "SparseBatch.from_lists makes one from lists"
-        )
-
-
-def _structure(
-    attributes: int, labels: int, edges: Any, observed: Any
-) -> tuple[Pattern | None, Tensor]:
-    """The pattern and the transition mask of the constructor's options, on the default device."""
-    device = torch.empty(0).device
-    if edges is False and observed is None:
-        sizes.require_table(attributes, labels, device)
-        return None, torch.ones(labels, labels, dtype=torch.bool)
-    ids = _edge_ids(edges, attributes)
-    if observed is None:
-        count = attributes if edges is True else len(ids)
-        sizes.require_full_pattern(attributes, count, labels, device)
-    states = torch.ones(attributes, dtype=torch.bool)
-    on_edges = states if edges is True else (~states).index_fill_(0, ids, True)
-    if observed is None:
-        return Pattern.full(states, on_edges, labels), states.new_ones(labels, labels)
-    if not isinstance(observed, tuple | list) or len(observed) != 2:
-        raise TypeError(f"observed must be (batch, labels), got {type(observed).__name__}")
-    _check_is_batch(observed[0])
-    batch, tags = observed[0].to("cpu"), checked_labels(*observed).cpu()
-    pattern = Pattern.observed(batch, tags, states, on_edges, labels).to(device)
-    return pattern, observed_transitions(batch, tags, labels).to(device)
-
-
-def _edge_ids(edges: Any, attributes: int) -> Tensor:
-    """The distinct ids that `edges` lists."""
-    if isinstance(edges, bool):
-        edges = []
-    try:
-        listed = edges.tolist() if isinstance(edges, Tensor) else list(edges)
-        ids = [index(each) for each in listed if not isinstance(each, bool)]
-    except TypeError:
-        ids = None
-    if ids is None or len(ids) != len(listed):
-        raise TypeError(f"edges must be True, False or integer attribute ids, got {edges!r:.60}")
-    for each in ids:
-        if not 0 <= each < attributes:
-            raise ValueError(f"edges names attribute {each}, outside 0 to {attributes - 1}")
-    return torch.tensor(ids, dtype=torch.int64).unique()
 
 
 def _equal(own: Any, given: Any) -> bool:

@@ -27,10 +27,8 @@ _Tensors = tuple[Tensor, ...]
 class Design(NamedTuple):
     """The matrix of the map, which is never written out.
 
-    | pattern | weights                        | scores                     |
-    | none    | weight [rows, K]               | states [N, K]              |
-    | given   | weight [W]                     | states [N, K]              |
-    | given   | weight [W], transitions [K, K] | states, pairs [N, K, K]    |
+    It takes a weight [rows, K], or [W] with a pattern, to state scores [N, K]. Given transitions
+    [K, K] as well, a pattern also gives pair scores [N, K, K]. `spread` is the transpose.
     """
 
     batch: SparseBatch

@@ -21,7 +21,8 @@ def observed_columns(
     batch, tags, states, edges = batch.to("cpu"), tags.cpu().long(), states.cpu(), edges.cpu()
     previous = _previous_tags(batch, tags, labels)
     operators = _native.operators("sparse", batch.device)
-    if hasattr(operators, "observed_columns"):  # CUDA's kernels have none, even on the emulator
+    # The CUDA library, which the emulator serves for CPU tensors, has no such operator.
+    if operators is not None and hasattr(operators, "observed_columns"):
         entries = batch.attributes, batch.token_offsets
         return operators.observed_columns.default(*entries, tags, previous, states, edges, labels)
     return _by_reference(batch, tags, previous, states, edges, labels)

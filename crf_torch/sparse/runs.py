@@ -11,8 +11,8 @@ from crf_torch.chain.inputs import check_offsets
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.reference import check_entries
 
-# On the CPU a run's scores stay in each thread's second cache. A GPU needs enough to fill it.
-CPU_BYTES, DEVICE_BYTES = 2**20, 2**30
+# For each CPU thread, so that a run's scores stay in cache. A GPU needs enough to fill it.
+CPU_BYTES, DEVICE_BYTES = 2**21, 2**30
 
 
 def runs_of(batch: SparseBatch, rows: int, bytes_a_token: int) -> Iterator[SparseBatch]:

@@ -186,7 +186,7 @@ def test_a_spoilt_state_makes_no_model():
     for message, change in {
         "columns must be from 0 to 5": {"weight_columns": state["weight_columns"] + 1},
         "offsets must rise": {"weight_offsets": state["weight_offsets"].flip(0)},
-        "transition_mask must be torch.bool": {"transition_mask": torch.ones(2, 3) > 0},
+        "transitions must be torch.bool": {"transition_pattern": torch.ones(2, 3) > 0},
         "no tensor 'weight_offsets'": {"weight_offsets": None},
         "weight is torch.int64": {"weight": state["weight"].long()},
     }.items():
@@ -206,8 +206,8 @@ def test_a_model_without_weights(device, attributes):
     assert_close(model.transitions.grad, torch.tensor([[-0.75, 0], [0, 0.25]]), torch.float32)
 
 
-def test_what_cannot_fit_is_refused_before_allocating():
-    with pytest.raises(MemoryError, match=r"about 161,600\.0 GB.*only the observed weights"):
+def test_what_cannot_fit_is_refused_before_allocating(monkeypatch):
+    with pytest.raises(MemoryError, match=r"about 161,616\.0 GB.*only the observed weights"):
         SparseCRF(2_000_000_000, 100, edges=True)
     batch = SparseBatch.from_lists([[[0]]])
     model = SparseCRF(1, 1000, edges=True)
@@ -216,6 +216,19 @@ def test_what_cannot_fit_is_refused_before_allocating():
     )
     with pytest.raises(MemoryError, match=r"about 4,000\.0 GB.*smaller batches or shorter"):
         model.decode(long)
+    monkeypatch.setattr("crf_torch.models.memory.available_memory", lambda device: 10**9)
+    with pytest.raises(MemoryError, match=r"about 22\.0 GB.*use fewer attributes"):
+        SparseCRF(2_000_000_000, 2, observed=(batch, torch.tensor([0])))
+
+
+def test_only_a_table_starts_on_the_meta_device():
+    saved = random_model(4, 2)
+    with torch.device("meta"):
+        model = SparseCRF(4, 2)
+        with pytest.raises(ValueError, match="need a real device.*from_state_dict"):
+            SparseCRF(4, 2, edges=True)
+    model.load_state_dict(saved.state_dict(), assign=True)
+    assert model.to("cpu").num_weights == 12 and torch.equal(model.weight, saved.weight)
 
 
 def test_mistakes_name_the_mend():
