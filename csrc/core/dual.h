@@ -19,14 +19,15 @@
 
 namespace crf {
 
+// A pair of scalars is aligned as one, so that a GPU moves it in one instruction.
 template <class Part>
-struct Dual {
+struct alignas(sizeof(Part) <= 8 ? 2 * sizeof(Part) : sizeof(Part)) Dual {
   Part value, tangent;
 
+  Dual() = default;
+  CRF_DUAL Dual(Part value, Part tangent) : value(value), tangent(tangent) {}
   template <class Other>
-  CRF_DUAL explicit operator Dual<Other>() const {
-    return {Other(value), Other(tangent)};
-  }
+  CRF_DUAL explicit Dual(Dual<Other> other) : value(other.value), tangent(other.tangent) {}
 };
 
 template <class Number>
@@ -110,6 +111,16 @@ CRF_DUAL Number exponential(Number x) {
   }
 }
 
+// Skips NaN in b.
+template <class Number>
+CRF_DUAL Number larger(Number a, Number b) {
+  if constexpr (kIsDual<Number>) {
+    return b.value > a.value ? b : a;
+  } else {
+    return std::fmax(a, b);
+  }
+}
+
 // That of 0 is a constant -inf.
 template <class Number>
 CRF_DUAL Number logarithm(Number x) {
@@ -131,8 +142,13 @@ struct DualPointer {
   CRF_DUAL const Dual<Scalar> operator[](int64_t n) const { return {value[n], tangent[n]}; }
 };
 
-// Scores and their tangents, as a caller gives them. Null tangents are 0. So is the tangent of a
-// score of -inf, whatever is stored: that of log p at p = 0 is not finite.
+// The tangent of a score of -inf is 0, whatever is given: that of log p at p = 0 is not finite.
+template <class Scalar>
+CRF_DUAL Dual<Scalar> dual_score(Scalar score, Scalar tangent) {
+  return {score, score == -INFINITY ? 0 : tangent};
+}
+
+// Scores and their tangents, as a caller gives them. Null tangents are 0.
 template <class Scalar>
 struct DualInput {
   const Scalar* value = nullptr;
@@ -143,8 +159,7 @@ struct DualInput {
     return {value + n, tangent ? tangent + n : nullptr};
   }
   CRF_DUAL const Dual<Scalar> operator[](int64_t n) const {
-    const Scalar score = value[n], change = tangent ? tangent[n] : 0;
-    return {score, score == -INFINITY ? 0 : change};
+    return dual_score(value[n], tangent ? tangent[n] : 0);
   }
 };
 

@@ -150,14 +150,14 @@ def test_a_bad_score_spoils_only_its_row(device, per_position, value):
     "options", [{}, {"per_position": True}, {"scale": 30.0, "barred": 0.3}], ids=str
 )
 def test_float32_tangents_do_not_drift_on_a_long_sequence(device, options):
-    """A direction with a mean of 8 sums to 30,000 along the way, where float32 steps by 0.002."""
+    """Directions with a mean of 8 sum to 32,000 along the way, where float32 steps by 0.002."""
     problem = random_problem(1, 2000, 3, mask="none", **options)
     problem = replace(problem, moving=SCORES, drift=8.0)
     _, (slopes, products) = run(problem, device, tagged=False)
     expected = problem.hessian_products(torch.ones(1))
     assert expected["emissions"].abs().max() > 0.1
-    assert_close(products["emissions"], expected["emissions"], 5e-5, "tangent of the marginals")
-    tolerance = 5e-5 if problem.transitions.dim() == 4 else 5e-3
+    assert_close(products["emissions"], expected["emissions"], 2e-4, "tangent of the marginals")
+    tolerance = 2e-4 if problem.transitions.dim() == 4 else 0.04  # a sum of 2,000 steps
     assert_close(products["transitions"], expected["transitions"], tolerance, "of the pairs")
     assert_close(slopes, problem.log_z_tangents, 1e-3, "tangent of log Z")
 

@@ -106,7 +106,7 @@ void border_kernel(Work<Scalar> work) {
   }
   if constexpr (!Maximum) {
     log_z += std::log(warp_reduce(std::exp(score), Add{}));
-    Sequence& sequence = work.sequences[blockIdx.x];
+    auto& sequence = work.sequences[blockIdx.x];
     if (lane == 0) sequence.value = sequence_value(work.problem.tags, sequence.gold, log_z);
   }
 }

@@ -9,11 +9,11 @@
 
 namespace crf::chain::cuda {
 
-template <class Scalar>
+template <class Number>
 class ForwardBackward {
  public:
-  ForwardBackward(const Queue& queue, const Problem<Scalar>& problem,
-                  const Gradients<Scalar>& gradients, Arena& arena)
+  ForwardBackward(const Queue& queue, const Problem<Number>& problem,
+                  const Gradients<Number>& gradients, Arena& arena)
       : queue_(queue),
         gradients_(gradients),
         work_(problem, chunks_for(queue, problem), 2 * problem.labels, arena) {
@@ -22,12 +22,12 @@ class ForwardBackward {
     const int64_t enough_blocks = (labels <= 64 ? 8 : 2) * queue.multiprocessors;
     log_space_blocks_ = std::min(work_.spans(), enough_blocks);
     log_space_rows_ =
-        arena.take<double>(log_space_blocks_ * LogSpaceSpan<Scalar>::kScratchRows * labels);
+        arena.take<Wide<Number>>(log_space_blocks_ * LogSpaceSpan<Number>::kScratchRows * labels);
     settled_ = arena.take<bool>(work_.spans());
     if (problem.per_position) return;
 
-    exponentials_.matrix = arena.take<Scalar>(labels * labels);
-    if (gradients.emissions) exponentials_.transposed = arena.take<Scalar>(labels * labels);
+    exponentials_.matrix = arena.take<Number>(labels * labels);
+    if (gradients.emissions) exponentials_.transposed = arena.take<Number>(labels * labels);
     if (!gradients.transitions) return;
     // The partial sums take at most twice the memory of the emissions.
     const int64_t count = std::clamp<int64_t>(2 * problem.layout.tokens / labels, 1, enough_blocks);
@@ -35,15 +35,22 @@ class ForwardBackward {
                                    ceil_div<int64_t>(work_.mean_length(), 32));
     partial_.parts = work_.chunks > 1 ? work_.chunks : int(std::max<int64_t>(parts, 1));
     partial_.count = int(std::clamp<int64_t>(sequences * partial_.parts, 1, count));
-    partial_.sums = arena.take<Scalar>(partial_.count * labels * labels);
+    const auto sums = [&] { return arena.take<Plain<Number>>(partial_.count * labels * labels); };
+    if constexpr (kIsDual<Number>) {
+      partial_.sums = {sums(), sums()};
+    } else {
+      partial_.sums = sums();
+    }
     log_space_blocks_ = std::min<int64_t>(log_space_blocks_, partial_.count);
   }
 
-  void run(Scalar* values, Report report) const {
-    const Problem<Scalar>& problem = work_.problem;
+  void run(Pointer<Number> values, Report report) const {
+    const Problem<Number>& problem = work_.problem;
     index(queue_, work_, exponentials_);
     gather<Recursion::rescaled>(queue_, work_, {gradients_.emissions});
-    if (work_.chunks > 1) find_borders<false>(queue_, work_, gradients_.emissions);
+    if constexpr (!kIsDual<Number>) {
+      if (work_.chunks > 1) find_borders<false>(queue_, work_, gradients_.emissions);
+    }
     if (work_.chunks == 1 || gradients_.emissions) {  // the borders alone give the values
       run_rescaled(queue_, work_, exponentials_, gradients_, settled_);
       if (problem.per_position) {
@@ -58,39 +65,39 @@ class ForwardBackward {
   }
 
  private:
-  void run_log_space(Scalar* pairs, int64_t pair_step) const {
+  void run_log_space(Pointer<Number> pairs, int64_t pair_step) const {
     const int threads = std::min(round_up(8 * work_.problem.labels, kWarp), kLogSpaceThreads);
-    launch(queue_, {log_space_blocks_, threads, sizeof(ReductionSpace)}, log_space_kernel<Scalar>,
+    launch(queue_, {log_space_blocks_, threads, sizeof(ReductionSpace)}, log_space_kernel<Number>,
            work_, gradients_, static_cast<const bool*>(settled_), pairs, pair_step,
            log_space_rows_);
   }
 
   const Queue queue_;
-  const Gradients<Scalar> gradients_;
-  const Work<Scalar> work_;
-  Exponentials<Scalar> exponentials_;
-  PartialPairs<Scalar> partial_;
+  const Gradients<Number> gradients_;
+  const Work<Number> work_;
+  Exponentials<Number> exponentials_;
+  PartialPairs<Number> partial_;
   bool* settled_ = nullptr;  // [spans]
   int64_t log_space_blocks_;
-  double* log_space_rows_;
+  Wide<Number>* log_space_rows_;
 };
 
 // Depends on sizes alone. Chunks take more, so ask again for each shape of batch.
-template <class Scalar>
-size_t forward_backward_bytes(const Queue& queue, const Problem<Scalar>& problem,
-                              const Gradients<Scalar>& gradients) {
+template <class Number>
+size_t forward_backward_bytes(const Queue& queue, const Problem<Number>& problem,
+                              const Gradients<Number>& gradients) {
   Arena arena;
-  ForwardBackward<Scalar>(queue, problem, gradients, arena);
+  ForwardBackward<Number>(queue, problem, gradients, arena);
   return arena.bytes();
 }
 
 // A bad tag or bad offsets give NaN for their sequence, and no access out of range.
-template <class Scalar>
-void forward_backward(const Queue& queue, const Problem<Scalar>& problem,
-                      const Gradients<Scalar>& gradients, Scalar* values, void* scratch,
+template <class Number>
+void forward_backward(const Queue& queue, const Problem<Number>& problem,
+                      const Gradients<Number>& gradients, Pointer<Number> values, void* scratch,
                       Report report = {}) {
   Arena arena(scratch);
-  ForwardBackward<Scalar>(queue, problem, gradients, arena).run(values, report);
+  ForwardBackward<Number>(queue, problem, gradients, arena).run(values, report);
 }
 
 }  // namespace crf::chain::cuda

@@ -2,19 +2,23 @@
 // The recurrence is in cpu/log_space.h.
 //
 // Scores are added in double, and only their differences from a peak are exponentiated in Scalar.
-// A slot's row is reused for its alpha, as K doubles.
+// A slot's row is reused for its alpha, as K doubles. A dual peak keeps its own tangent, so that
+// the differences of tangents, which grow along the sequence, are small too.
 #pragma once
 
 #include "chain/cuda/work.h"
 
 namespace crf::chain::cuda {
 
-template <class Scalar>
+template <class Number>
 class LogSpaceSpan {
+  using Scalar = Plain<Number>;
+  using Real = Wide<Number>;
+
  public:
   static constexpr int kScratchRows = 3;
 
-  CRF_DEVICE LogSpaceSpan(const Work<Scalar>& work, int64_t index, double* scratch)
+  CRF_DEVICE LogSpaceSpan(const Work<Number>& work, int64_t index, Real* scratch)
       : work_(work),
         index_(index),
         span_(work.span(index)),
@@ -24,23 +28,23 @@ class LogSpaceSpan {
         flow_(scratch + 2 * labels_) {}
 
   // Returns log Z, if the span is a whole sequence.
-  CRF_DEVICE double forward() {
+  CRF_DEVICE Real forward() {
     double log_z = 0;
     for (int64_t slot = span_.begin; slot < span_.end; ++slot) {
       const bool first = is_first(slot), last = span_.closes && slot == span_.end - 1;
-      double* alpha = alphas(slot);
+      Real* alpha = alphas(slot);
       double top = -kInfinity<double>;
       for (int j = threadIdx.x; j < labels_; j += blockDim.x) {
-        double score = work_.state(work_.tokens[slot], j, first, last);
+        Real score = work_.state(work_.tokens[slot], j, first, last);
         if (!first) {
           const Arrivals arrivals = collect(slot, j);
-          score += arrivals.peak + std::log(arrivals.total);
+          score += arrivals.peak + logarithm(arrivals.total);
         }
-        top = std::fmax(top, alpha[j] = score);
+        top = std::fmax(top, value_of(alpha[j] = score));
       }
       top = block_reduce(top, Max{});
       top = top == -kInfinity<double> ? 0 : top;
-      for (int j = threadIdx.x; j < labels_; j += blockDim.x) alpha[j] -= top;
+      for (int j = threadIdx.x; j < labels_; j += blockDim.x) alpha[j] = alpha[j] - top;
       log_z += top;
       sync_block();
     }
@@ -48,34 +52,41 @@ class LogSpaceSpan {
     const auto final_score = [&](int j) {
       return alphas(span_.end - 1)[j] + (span_.closes ? 0 : work_.exits[index_ * labels_ + j]);
     };
-    double top = -kInfinity<double>, total = 0;
-    for (int j = threadIdx.x; j < labels_; j += blockDim.x) top = std::fmax(top, final_score(j));
-    top = finite_or_zero(block_reduce(top, Max{}));
+    double top = -kInfinity<double>;
     for (int j = threadIdx.x; j < labels_; j += blockDim.x) {
-      total += marginals_[j] = std::exp(final_score(j) - top);
+      top = std::fmax(top, value_of(final_score(j)));
     }
-    return log_z + top + std::log(block_reduce(total, Add{}));
+    top = finite_or_zero(block_reduce(top, Max{}));
+    Real total{};
+    for (int j = threadIdx.x; j < labels_; j += blockDim.x) {
+      total += marginals_[j] = exponential(final_score(j) - top);
+    }
+    total = block_reduce(total, Add{});
+    if constexpr (kIsDual<Number>) {  // the mean tangent must go while it is still in double
+      for (int j = threadIdx.x; j < labels_; j += blockDim.x) marginals_[j] = marginals_[j] / total;
+    }
+    return logarithm(total) + (log_z + top);
   }
 
   // `pairs` is added to: [K, K] for shared transitions, and shaped like them otherwise. Optional.
-  CRF_DEVICE void backward(const Gradients<Scalar>& gradients, Scalar* pairs) {
-    const Problem<Scalar>& problem = work_.problem;
+  CRF_DEVICE void backward(const Gradients<Number>& gradients, Pointer<Number> pairs) {
+    const Problem<Number>& problem = work_.problem;
     const Scalar weight = gradients.weight(span_.sequence);
     const Scalar marginal_weight = problem.tags ? -weight : weight;
     for (int64_t slot = span_.end - 1; slot >= span_.begin; --slot) {
       const int64_t token = work_.tokens[slot];
       const int tag = problem.tags ? work_.tags[slot] : -1;
-      double mass = 0;
+      Real mass{};
       for (int j = threadIdx.x; j < labels_; j += blockDim.x) mass += marginals_[j];
-      const Scalar inverse = 1 / Scalar(block_reduce(mass, Add{}));
+      const Number inverse = reciprocal(Number(block_reduce(mass, Add{})));
       for (int j = threadIdx.x; j < labels_; j += blockDim.x) {
-        const Scalar marginal = Scalar(marginals_[j]) * inverse;
-        gradients.emissions[token * problem.row_stride + j] =
-            marginal * marginal_weight + (j == tag ? weight : 0);
+        const Number marginal = Number(marginals_[j]) * inverse;
+        put(gradients.emissions + (token * problem.row_stride + j),
+            marginal * marginal_weight + (j == tag ? weight : 0));
         if (is_first(slot)) continue;
         const Arrivals arrivals = collect(slot, j);
         peaks_[j] = arrivals.peak;
-        flow_[j] = marginal > 0 ? marginal / arrivals.total : 0;
+        flow_[j] = Real(value_of(marginal) > 0 ? marginal / arrivals.total : Number{});
       }
       if (is_first(slot)) break;
       sync_block();
@@ -84,91 +95,96 @@ class LogSpaceSpan {
       const int previous_tag = problem.tags ? work_.tags[slot - 1] : -1;
       for (int i = warp_index(); i < labels_; i += warp_count()) {
         const int64_t from = offset + int64_t(i) * labels_;
-        const double before = alphas_before(slot)[i];
-        Scalar sum = 0;
+        const Real before = alphas_before(slot)[i];
+        Number sum{};
         for (int j = lane_index(); j < labels_; j += kWarp) {
-          const Scalar share = std::exp(Scalar(before + problem.transitions[from + j] - peaks_[j]));
-          const Scalar pair = share * Scalar(flow_[j]);
+          const Number share =
+              exponential(Number(before + problem.transitions[from + j] - peaks_[j]));
+          const Number pair = share * Number(flow_[j]);
           sum += pair;
           if (!pairs) continue;
-          const Scalar term = pair * marginal_weight + (i == previous_tag && j == tag ? weight : 0);
-          pairs[from + j] += term;
+          const Number term = pair * marginal_weight + (i == previous_tag && j == tag ? weight : 0);
+          put(pairs + (from + j), pairs[from + j] + term);
         }
         sum = warp_reduce(sum, Add{});
-        if (lane_index() == 0) marginals_[i] = sum;
+        if (lane_index() == 0) marginals_[i] = Real(sum);
       }
       sync_block();
     }
   }
 
-  CRF_DEVICE void fill(const Gradients<Scalar>& gradients, Scalar value) const {
+  CRF_DEVICE void fill(const Gradients<Number>& gradients, Scalar value) const {
     for (int64_t slot = span_.begin + warp_index(); slot < span_.end; slot += warp_count()) {
-      Scalar* out = gradients.emissions + work_.tokens[slot] * work_.problem.row_stride;
-      for (int j = lane_index(); j < labels_; j += kWarp) out[j] = value;
+      const Pointer<Number> out =
+          gradients.emissions + work_.tokens[slot] * work_.problem.row_stride;
+      for (int j = lane_index(); j < labels_; j += kWarp) put(out + j, filler<Number>(value));
     }
   }
 
  private:
+  static constexpr int kUnroll = kIsDual<Number> ? 4 : 8;
+
   struct Arrivals {
-    double peak;
-    Scalar total;
+    Real peak;
+    Number total;
   };
 
   CRF_DEVICE bool is_first(int64_t slot) const { return span_.opens && slot == span_.begin; }
-  CRF_DEVICE double* alphas(int64_t slot) const {
-    return reinterpret_cast<double*>(work_.row(slot));
-  }
-  CRF_DEVICE const double* alphas_before(int64_t slot) const {
-    return slot == span_.begin ? work_.entries + index_ * labels_ : alphas(slot - 1);
+  CRF_DEVICE Real* alphas(int64_t slot) const { return reinterpret_cast<Real*>(work_.row(slot)); }
+  CRF_DEVICE const Real* alphas_before(int64_t slot) const {
+    if constexpr (!kIsDual<Number>) {
+      if (slot == span_.begin) return work_.entries + index_ * labels_;
+    }
+    return alphas(slot - 1);
   }
 
   CRF_DEVICE Arrivals collect(int64_t slot, int j) const {
-    const double* before = alphas_before(slot);
-    const Scalar* column = work_.matrix_into(span_.sequence, slot) + j;
-    Arrivals arrivals{-kInfinity<double>, 0};
-    CRF_UNROLL_BY(8)
+    const Real* before = alphas_before(slot);
+    const Input<Number> column = work_.matrix_into(span_.sequence, slot) + j;
+    Arrivals arrivals{constant<Real>(-kInfinity<double>), {}};
+    CRF_UNROLL_BY(kUnroll)
     for (int i = 0; i < labels_; ++i) {
-      arrivals.peak = std::fmax(arrivals.peak, before[i] + column[i * labels_]);
+      arrivals.peak = larger(arrivals.peak, before[i] + column[i * labels_]);
     }
-    if (arrivals.peak == -kInfinity<double>) arrivals.peak = 0;
-    CRF_UNROLL_BY(8)
+    if (value_of(arrivals.peak) == -kInfinity<double>) arrivals.peak = {};
+    CRF_UNROLL_BY(kUnroll)
     for (int i = 0; i < labels_; ++i) {
-      arrivals.total += std::exp(Scalar(before[i] + column[i * labels_] - arrivals.peak));
+      arrivals.total += exponential(Number(before[i] + column[i * labels_] - arrivals.peak));
     }
     return arrivals;
   }
 
-  const Work<Scalar>& work_;
+  const Work<Number>& work_;
   const int64_t index_;
   const Span span_;
   const int labels_;
-  double *const marginals_, *const peaks_, *const flow_;  // [K] each
+  Real *const marginals_, *const peaks_, *const flow_;  // [K] each
 };
 
 inline constexpr int kLogSpaceThreads = 512;
 
 // Block n takes spans n, n + gridDim.x, ..., and adds their pairs at pairs + n * pair_step.
-template <class Scalar>
+template <class Number>
 CRF_KERNEL(kLogSpaceThreads)
-void log_space_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool* settled,
-                      Scalar* pairs, int64_t pair_step, double* scratch) {
-  scratch += int64_t(blockIdx.x) * LogSpaceSpan<Scalar>::kScratchRows * work.problem.labels;
+void log_space_kernel(Work<Number> work, Gradients<Number> gradients, const bool* settled,
+                      Pointer<Number> pairs, int64_t pair_step, Wide<Number>* scratch) {
+  scratch += int64_t(blockIdx.x) * LogSpaceSpan<Number>::kScratchRows * work.problem.labels;
   for (int64_t index = blockIdx.x; index < work.spans(); index += gridDim.x) {
     const Span span = work.span(index);
     if (span.empty() || settled[index]) continue;
-    LogSpaceSpan<Scalar> recursion(work, index, scratch);
-    Sequence& sequence = work.sequences[span.sequence];
-    double value = recursion.forward();
+    LogSpaceSpan<Number> recursion(work, index, scratch);
+    auto& sequence = work.sequences[span.sequence];
+    Wide<Number> value = recursion.forward();
     if (work.chunks == 1) {
       value = sequence_value(work.problem.tags, sequence.gold, value);
       if (threadIdx.x == 0) sequence.value = value;
     } else {
       value = sequence.value;
     }
-    if (gradients.emissions && std::isfinite(value)) {
-      recursion.backward(gradients, pairs ? pairs + blockIdx.x * pair_step : nullptr);
+    if (gradients.emissions && std::isfinite(value_of(value))) {
+      recursion.backward(gradients, pairs ? pairs + blockIdx.x * pair_step : pairs);
     } else if (gradients.emissions) {
-      recursion.fill(gradients, std::isnan(value) ? NAN : 0);
+      recursion.fill(gradients, std::isnan(value_of(value)) ? NAN : 0);
     }
     sync_block();
   }

@@ -7,31 +7,32 @@
 namespace crf::chain::cuda {
 
 // Sequences are cut into `parts` pieces each, and piece n goes to partial sum n % count.
-template <class Scalar>
+template <class Number>
 struct PartialPairs {
-  Scalar* sums = nullptr;  // [count, K, K]
+  Pointer<Number> sums{};  // [count, K, K]
   int count = 0, parts = 1;
 };
 
 inline constexpr int kPairSide = 16, kPairThreads = kPairSide * kPairSide;
 
 // A block sums a tile of Each * kPairSide labels squared, kSlots slots at a time.
-template <class Scalar, int Each>
+template <class Number, int Each>
 struct PairStage {
   static constexpr int kTile = Each * kPairSide, kSlots = 32;
   struct alignas(16) Row {
-    Scalar at[kTile];
+    Number at[kTile];
   };
   Row before[kSlots], after[kSlots];
   int gold[kTile][kTile];
 };
 
 // sums[n] = the sum over its pieces of weight * (gold counts - E * U^T W), or weight * E * U^T W.
-template <class Scalar, int Each>
+template <class Number, int Each>
 CRF_KERNEL(kPairThreads)
-void pair_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const Scalar* matrix,
-                 const bool* settled, PartialPairs<Scalar> partial) {
-  using Stage = PairStage<Scalar, Each>;
+void pair_kernel(Work<Number> work, Gradients<Number> gradients, const Number* matrix,
+                 const bool* settled, PartialPairs<Number> partial) {
+  using Scalar = Plain<Number>;
+  using Stage = PairStage<Number, Each>;
   constexpr int kTile = Stage::kTile, kSlots = Stage::kSlots;
   Stage& stage = *shared_memory<Stage>();
   const int labels = work.problem.labels, tiles = ceil_div(labels, kTile);
@@ -45,9 +46,9 @@ void pair_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const Scalar* m
   };
   const auto inside = [&](int i, int j) { return top + i < labels && left + j < labels; };
 
-  Scalar exponentials[Each * Each], totals[Each * Each] = {};
+  Number exponentials[Each * Each], totals[Each * Each] = {};
   for_cells([&](int cell, int i, int j) {
-    exponentials[cell] = inside(i, j) ? matrix[(top + i) * labels + left + j] : 0;
+    exponentials[cell] = inside(i, j) ? matrix[(top + i) * labels + left + j] : Number{};
     stage.gold[i][j] = 0;
   });
 
@@ -61,13 +62,13 @@ void pair_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const Scalar* m
       const int slots = int(std::min<int64_t>(kSlots, piece.end - base));
       constexpr int kAtOnce = kPairThreads / kTile, kRounds = kSlots / kAtOnce;
       const int first = threadIdx.x / kTile, j = threadIdx.x % kTile;
-      Scalar before[kRounds], after[kRounds];
-      const Scalar* from = work.row(base + first) + j;
+      Number before[kRounds], after[kRounds];
+      const Number* from = work.row(base + first) + j;
       CRF_UNROLL
       for (int n = 0; n < kRounds; ++n, from += kAtOnce * work.row_size) {
         const bool exists = first + n * kAtOnce < slots;
-        before[n] = exists && top + j < labels ? from[labels + top] : 0;
-        after[n] = exists && left + j < labels ? from[left] : 0;
+        before[n] = exists && top + j < labels ? from[labels + top] : Number{};
+        after[n] = exists && left + j < labels ? from[left] : Number{};
       }
       sync_block();
       CRF_UNROLL
@@ -81,11 +82,11 @@ void pair_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const Scalar* m
         if (from_tag < kTile && to_tag < kTile) atomic_add(&stage.gold[from_tag][to_tag], 1);
       }
       sync_block();
-      Scalar sums[Each * Each] = {};
+      Number sums[Each * Each] = {};
       CRF_UNROLL_BY(4)
       for (int slot = 0; slot < slots; ++slot) {
         for_cells([&](int cell, int i, int j) {
-          sums[cell] += stage.before[slot].at[i] * stage.after[slot].at[j];
+          sums[cell] = multiply_add(stage.before[slot].at[i], stage.after[slot].at[j], sums[cell]);
         });
       }
       for_cells([&](int cell, int i, int j) {
@@ -95,53 +96,56 @@ void pair_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const Scalar* m
       });
     }
   }
-  Scalar* out = partial.sums + int64_t(share) * labels * labels;
+  const Pointer<Number> out = partial.sums + int64_t(share) * labels * labels;
   for_cells([&](int cell, int i, int j) {
-    if (inside(i, j)) out[(top + i) * labels + left + j] = totals[cell];
+    if (inside(i, j)) put(out + ((top + i) * labels + left + j), totals[cell]);
   });
 }
 
-template <class Scalar>
-void sum_pairs(const Queue& queue, const Work<Scalar>& work, const Gradients<Scalar>& gradients,
-               const Scalar* matrix, const bool* settled, PartialPairs<Scalar> partial) {
+template <class Number>
+void sum_pairs(const Queue& queue, const Work<Number>& work, const Gradients<Number>& gradients,
+               const Number* matrix, const bool* settled, PartialPairs<Number> partial) {
   const auto run = [&]<int Each>() {
-    const int64_t tiles = ceil_div(work.problem.labels, PairStage<Scalar, Each>::kTile);
-    launch(queue, {tiles * tiles * partial.count, kPairThreads, sizeof(PairStage<Scalar, Each>)},
-           pair_kernel<Scalar, Each>, work, gradients, matrix, settled, partial);
+    const int64_t tiles = ceil_div(work.problem.labels, PairStage<Number, Each>::kTile);
+    launch(queue, {tiles * tiles * partial.count, kPairThreads, sizeof(PairStage<Number, Each>)},
+           pair_kernel<Number, Each>, work, gradients, matrix, settled, partial);
   };
-  work.problem.labels <= 32 ? run.template operator()<2>() : run.template operator()<4>();
+  constexpr int kLarge = kIsDual<Number> ? 2 : 4;
+  work.problem.labels <= 32 ? run.template operator()<2>() : run.template operator()<kLarge>();
 }
 
 // Per-position transitions: a block writes one matrix, which is zero if no live step uses it.
-template <class Scalar>
+template <class Number>
 CRF_KERNEL(kPairThreads)
-void edge_kernel(Work<Scalar> work, Gradients<Scalar> gradients, const bool* settled) {
-  const Problem<Scalar>& problem = work.problem;
+void edge_kernel(Work<Number> work, Gradients<Number> gradients, const bool* settled) {
+  using Scalar = Plain<Number>;
+  const Problem<Number>& problem = work.problem;
   const int labels = problem.labels;
   const int64_t offset = int64_t(blockIdx.x) * labels * labels;
   const auto [b, slot] = work.step_through(blockIdx.x);
   if (slot < 0 || !settled[b]) {
     for (int n = threadIdx.x; n < labels * labels; n += blockDim.x)
-      gradients.transitions[offset + n] = 0;
+      put(gradients.transitions + (offset + n), Number{});
     return;
   }
   const Scalar weight = gradients.weight(b), marginal_weight = problem.tags ? -weight : weight;
-  const Scalar shift = work.matrix_shifts[slot], *row = work.row(slot);
+  const Scalar shift = work.matrix_shifts[slot];
+  const Number* row = work.row(slot);
   const int gold = problem.tags ? work.tags[slot - 1] * labels + work.tags[slot] : -1;
   for (int n = threadIdx.x; n < labels * labels; n += blockDim.x) {
-    const Scalar onward = std::exp(problem.transitions[offset + n] - shift) * row[n % labels];
-    gradients.transitions[offset + n] =
-        row[labels + n / labels] * onward * marginal_weight + (n == gold ? weight : 0);
+    const Number onward = exponential(problem.transitions[offset + n] - shift) * row[n % labels];
+    put(gradients.transitions + (offset + n),
+        row[labels + n / labels] * onward * marginal_weight + (n == gold ? weight : 0));
   }
 }
 
-template <class Scalar>
-void write_edges(const Queue& queue, const Work<Scalar>& work, const Gradients<Scalar>& gradients,
+template <class Number>
+void write_edges(const Queue& queue, const Work<Number>& work, const Gradients<Number>& gradients,
                  const bool* settled) {
   const int64_t matrices = gradients.transitions ? work.problem.matrices() : 0;
   const int cells = work.problem.labels * work.problem.labels;
   const int threads = std::min(round_up(ceil_div(cells, 4), kWarp), kPairThreads);
-  launch(queue, {matrices, threads}, edge_kernel<Scalar>, work, gradients, settled);
+  launch(queue, {matrices, threads}, edge_kernel<Number>, work, gradients, settled);
 }
 
 }  // namespace crf::chain::cuda

@@ -83,15 +83,15 @@ class Owner {
 };
 
 // Reads, slot after slot, where per-position transitions are and what to take out of them.
-template <class Scalar>
+template <class Number>
 class EdgeCursor {
  public:
   struct Edge {
     int64_t token = 0;
-    Scalar shift = 0;
+    Plain<Number> shift = 0;
   };
 
-  CRF_DEVICE EdgeCursor(const Work<Scalar>& work, int64_t slot) : work_(work), slot_(slot) {}
+  CRF_DEVICE EdgeCursor(const Work<Number>& work, int64_t slot) : work_(work), slot_(slot) {}
 
   CRF_DEVICE Edge next(bool wanted, int direction) {
     const int64_t slot = (slot_ += direction) - direction;
@@ -99,7 +99,7 @@ class EdgeCursor {
   }
 
  private:
-  const Work<Scalar>& work_;
+  const Work<Number>& work_;
   int64_t slot_;
 };
 

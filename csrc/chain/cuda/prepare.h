@@ -6,16 +6,16 @@
 namespace crf::chain::cuda {
 
 // exp(transitions - peaks) and its transpose, each [K, K]. Viterbi leaves them null.
-template <class Scalar>
+template <class Number>
 struct Exponentials {
-  Scalar* matrix = nullptr;
-  Scalar* transposed = nullptr;
+  Number* matrix = nullptr;
+  Number* transposed = nullptr;
 };
 
 // One block: numbers the live tokens of a sequence, and scores its gold path.
-template <class Scalar>
-CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
-  const Problem<Scalar>& problem = work.problem;
+template <class Number>
+CRF_DEVICE void index_sequence(const Work<Number>& work, int64_t b) {
+  const Problem<Number>& problem = work.problem;
   const int64_t first = problem.layout.tokens_before(b);
   int64_t positions = problem.layout.length(b);
   const bool sound = first >= 0 && positions >= 0 && positions <= problem.layout.tokens - first;
@@ -23,7 +23,8 @@ CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
 
   int* warp_totals = shared_after_reduction<int>();
   int64_t length = 0;
-  double gold = sound ? 0 : NAN;
+  using Real = Wide<Number>;
+  Real gold = constant<Real>(sound ? 0 : NAN);
   for (int64_t base = 0; base < positions; base += blockDim.x) {
     const bool inside = base + threadIdx.x < positions;
     const int64_t token = problem.layout.token(b, base + threadIdx.x);
@@ -42,7 +43,7 @@ CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
     if (live && problem.tags) {
       const bool in_range = uint64_t(problem.tags[token]) < uint64_t(problem.labels);
       work.tags[slot] = in_range ? int(problem.tags[token]) : 0;
-      if (!in_range) gold = NAN;
+      if (!in_range) gold = constant<Real>(NAN);
     }
     sync_block();
   }
@@ -53,22 +54,23 @@ CRF_DEVICE void index_sequence(const Work<Scalar>& work, int64_t b) {
   }
   gold = block_reduce(gold, Add{});
   if (threadIdx.x != 0) return;
-  work.sequences[b] =
-      length
-          ? Sequence{first, length, gold, NAN, work.tokens[first], work.tokens[first + length - 1]}
-          : Sequence{first, 0, gold, gold, 0, 0};
+  const int64_t first_token = length ? work.tokens[first] : 0;
+  const int64_t last_token = length ? work.tokens[first + length - 1] : 0;
+  work.sequences[b] = {first,       length,    gold, length ? filler<Real>(NAN) : gold,
+                       first_token, last_token};
 }
 
 // One block: the peaks and exponentials of 32 columns. A barred column becomes all ones, and its
 // peak of -inf does the barring. A column that holds a NaN peaks at +inf.
-template <class Scalar>
-CRF_DEVICE void prepare_columns(const Work<Scalar>& work, Exponentials<Scalar> out, int column) {
+template <class Number>
+CRF_DEVICE void prepare_columns(const Work<Number>& work, Exponentials<Number> out, int column) {
+  using Scalar = Plain<Number>;
   const int64_t labels = work.problem.labels;
-  const Scalar* scores = work.problem.transitions + column;
+  const Input<Number> scores = work.problem.transitions + column;
   Scalar* warp_peaks = shared_after_reduction<Scalar>();
   Scalar peak = -kInfinity<Scalar>;
   for (int64_t i = warp_index(); i < labels && column < labels; i += warp_count()) {
-    const Scalar score = scores[i * labels];
+    const Scalar score = value_of(scores)[i * labels];
     peak = score == score ? std::fmax(peak, score) : kInfinity<Scalar>;
   }
   warp_peaks[threadIdx.x] = peak;
@@ -79,30 +81,31 @@ CRF_DEVICE void prepare_columns(const Work<Scalar>& work, Exponentials<Scalar> o
   }
   if (warp_index() == 0) work.peaks[column] = peak;
   for (int64_t i = warp_index(); i < labels && out.matrix; i += warp_count()) {
-    const Scalar score = scores[i * labels];
-    const Scalar exponential = score == peak ? Scalar(1) : std::exp(score - peak);
-    out.matrix[i * labels + column] = exponential;
-    if (out.transposed) out.transposed[column * labels + i] = exponential;
+    const Number score = scores[i * labels];
+    const Scalar below = value_of(score) == peak ? 0 : value_of(score) - peak;
+    const Number element = exponential(with_value(score, below));
+    out.matrix[i * labels + column] = element;
+    if (out.transposed) out.transposed[column * labels + i] = element;
   }
 }
 
-template <class Scalar>
+template <class Number>
 CRF_KERNEL(1024)
-void index_kernel(Work<Scalar> work, Exponentials<Scalar> exponentials) {
+void index_kernel(Work<Number> work, Exponentials<Number> exponentials) {
   const int64_t past = int64_t(blockIdx.x) - work.problem.layout.sequences;
   if (past < 0) return index_sequence(work, blockIdx.x);
   prepare_columns(work, exponentials, int(past) * kWarp + lane_index());
 }
 
-template <class Scalar>
-void index(const Queue& queue, const Work<Scalar>& work, Exponentials<Scalar> exponentials) {
+template <class Number>
+void index(const Queue& queue, const Work<Number>& work, Exponentials<Number> exponentials) {
   const int labels = work.problem.labels;
   const int64_t wanted = std::max<int64_t>(work.mean_length(), 4 * labels);
   const int threads = int(std::clamp<int64_t>(round_up<int64_t>(wanted, kWarp), 64, 1024));
   const int column_blocks = work.problem.per_position ? 0 : ceil_div(labels, kWarp);
-  const size_t shared_bytes = sizeof(ReductionSpace) + threads * sizeof(Scalar);
+  const size_t shared_bytes = sizeof(ReductionSpace) + threads * sizeof(Plain<Number>);
   launch(queue, {work.problem.layout.sequences + column_blocks, threads, shared_bytes},
-         index_kernel<Scalar>, work, exponentials);
+         index_kernel<Number>, work, exponentials);
 }
 
 // A warp's maximum of score(0), ..., score(count - 1), in which a NaN counts as +inf.
@@ -144,9 +147,9 @@ struct Shift {
 };
 
 // What a masked token gets. Both are optional.
-template <class Scalar>
+template <class Number>
 struct MaskedOutputs {
-  Scalar* gradients = nullptr;  // a row of zeros
+  Pointer<Number> gradients{};  // a row of zeros
   int64_t* tags = nullptr;      // kIgnoredTag
 };
 
@@ -154,10 +157,11 @@ inline constexpr int kGatherThreads = 256;
 
 // A warp a token: writes its slot's row and shift. Each term loses its own maximum before the
 // terms are added, so a large common offset costs no precision.
-template <class Scalar, Recursion kFor>
+template <class Number, Recursion kFor>
 CRF_KERNEL(kGatherThreads)
-void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
-  const Problem<Scalar>& problem = work.problem;
+void gather_kernel(Work<Number> work, MaskedOutputs<Number> masked) {
+  using Scalar = Plain<Number>;
+  const Problem<Number>& problem = work.problem;
   const Layout& layout = problem.layout;
   const int labels = problem.labels;
   const int64_t token = int64_t(blockIdx.x) * warp_count() + warp_index();
@@ -166,7 +170,7 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
   const int64_t slot = place.slot();
   if (slot < 0) {
     for (int j = lane_index(); masked.gradients && j < labels; j += kWarp) {
-      masked.gradients[token * problem.row_stride + j] = 0;
+      put(masked.gradients + (token * problem.row_stride + j), Number{});
     }
     if (masked.tags && lane_index() == 0) masked.tags[token] = kIgnoredTag;
     return;
@@ -175,38 +179,39 @@ void gather_kernel(Work<Scalar> work, MaskedOutputs<Scalar> masked) {
   // Shared transitions are known by their columns' peaks, which rescaling moves into the row.
   using Taken = Shift<Scalar, kFor>;
   const bool has_matrix = !place.first() && problem.per_position;
-  const Scalar* before = place.first() ? problem.start : has_matrix ? nullptr : work.peaks;
-  const Scalar* after = place.last() ? problem.end : nullptr;
-  const Taken own(labels, [&](int j) { return work.emission(token, j); });
-  Taken from_before = Taken::of(before, labels);
+  Input<Number> before =
+      place.first() ? problem.start : Input<Number>{has_matrix ? nullptr : work.peaks};
+  const Input<Number> after = place.last() ? problem.end : Input<Number>{};
+  const Taken own(labels, [&](int j) { return work.emission_value(token, j); });
+  Taken from_before = Taken::of(value_of(before), labels);
   const bool may_be_outlier =
       kFor == Recursion::viterbi && from_before.peak > kLargestOrdinaryScore;
   if (has_matrix || (may_be_outlier && !place.first())) {
     const int64_t sequence = has_matrix && !layout.offsets ? token / layout.padded_length : 0;
-    from_before = Taken::of(problem.matrix_into(sequence, token), labels * labels);
+    from_before = Taken::of(value_of(problem.matrix_into(sequence, token)), labels * labels);
   }
-  const Taken from_after = Taken::of(after, labels);
-  if (kFor == Recursion::viterbi && !place.first()) before = nullptr;
+  const Taken from_after = Taken::of(value_of(after), labels);
+  if (kFor == Recursion::viterbi && !place.first()) before = {};
 
   const bool valid = double(own.peak) + from_before.peak + from_after.peak < kInfinity<double>;
   const double shift = valid ? double(own.amount) + from_before.amount + from_after.amount : NAN;
   if (lane_index() == 0) work.shifts[slot] = shift, work.matrix_shifts[slot] = from_before.amount;
   for (int j = lane_index(); j < labels; j += kWarp) {
-    const Scalar score = (work.emission(token, j) - own.amount) +
-                         (before ? before[j] - from_before.amount : 0) +
-                         (after ? after[j] - from_after.amount : 0);
-    work.row(slot)[j] = kFor == Recursion::rescaled ? std::exp(score) : score;
+    const Number score = (work.emission(token, j) - own.amount) +
+                         (before ? before[j] - from_before.amount : Number{}) +
+                         (after ? after[j] - from_after.amount : Number{});
+    work.row(slot)[j] = kFor == Recursion::rescaled ? exponential(score) : score;
     if (work.chunks > 1) {
       work.log_states[slot * labels + j] =
-          work.state(token, j, place.first(), place.last()) - finite_or_zero(shift);
+          value_of(work.state(token, j, place.first(), place.last())) - finite_or_zero(shift);
     }
   }
 }
 
-template <Recursion kFor, class Scalar>
-void gather(const Queue& queue, const Work<Scalar>& work, MaskedOutputs<Scalar> masked) {
+template <Recursion kFor, class Number>
+void gather(const Queue& queue, const Work<Number>& work, MaskedOutputs<Number> masked) {
   const int64_t blocks = ceil_div<int64_t>(work.problem.layout.tokens, kGatherThreads / kWarp);
-  launch(queue, {blocks, kGatherThreads}, gather_kernel<Scalar, kFor>, work, masked);
+  launch(queue, {blocks, kGatherThreads}, gather_kernel<Number, kFor>, work, masked);
 }
 
 }  // namespace crf::chain::cuda

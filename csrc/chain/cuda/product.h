@@ -9,26 +9,32 @@
 namespace crf::chain::cuda {
 
 // The kinds of sum. element() turns what is stored into a term of the matrix, given its shift.
-template <class Scalar>
+template <class Number>
 struct Total {
-  static constexpr Scalar kNothing = 0;
-  Scalar value = 0;
+  using Matrix = const Number*;
+  static constexpr Plain<Number> kNothing = 0;
+  Number value{};
 
-  static CRF_DEVICE Scalar element(Scalar stored, Scalar) { return stored; }
-  CRF_DEVICE void add(Scalar left, Scalar right, int) { value += left * right; }
+  static CRF_DEVICE Number element(Number stored, Plain<Number>) { return stored; }
+  CRF_DEVICE void add(Number left, Number right, int) { value = multiply_add(left, right, value); }
   CRF_DEVICE void append(Total later) { value += later.value; }
   CRF_DEVICE void merge(Total other) { value += other.value; }
 };
 
 // Per-position transitions are exponentiated as they are read.
-template <class Scalar>
-struct EdgeTotal : Total<Scalar> {
-  static CRF_DEVICE Scalar element(Scalar stored, Scalar shift) { return std::exp(stored - shift); }
+template <class Number>
+struct EdgeTotal : Total<Number> {
+  using Matrix = Input<Number>;
+
+  static CRF_DEVICE Number element(Number stored, Plain<Number> shift) {
+    return exponential(stored - shift);
+  }
 };
 
 // The lowest index wins a tie. add() and append() take terms in rising order of index.
 template <class Scalar>
 struct Best {
+  using Matrix = const Scalar*;
   static constexpr Scalar kNothing = -kInfinity<Scalar>;
   Scalar value = kNothing;
   int index = 0;
@@ -45,13 +51,13 @@ struct Best {
   }
 };
 
-template <class Scalar>
+template <class Number>
 struct alignas(16) Quad {
-  Scalar at[4];
+  Number at[4];
 };
 
 // The matrix lives in registers, a column a thread. Up to 32 labels, the block is a single warp.
-template <class Scalar, class Sum, int Padded>
+template <class Number, class Sum, int Padded>
 class RegisterProduct {
  public:
   using Result = Sum;
@@ -59,23 +65,24 @@ class RegisterProduct {
   static constexpr int kAhead = Padded <= 64 ? 4 : 2;
   static constexpr bool kStreams = false;
 
-  static Grid grid(const Queue&, int64_t blocks, const Problem<Scalar>&) {
+  static Grid grid(const Queue&, int64_t blocks, const Problem<Number>&) {
     return {blocks, kThreads, sizeof(ReductionSpace) + 2 * sizeof(Board)};
   }
 
   CRF_DEVICE RegisterProduct(int labels, size_t) : labels_(labels) {}
 
-  CRF_DEVICE void load(const Scalar* matrix, Scalar shift = 0) {
+  CRF_DEVICE void load(const Number* matrix, Plain<Number> shift = 0) {
     const int rows = int(threadIdx.x) < labels_ ? labels_ : 0;
     matrix += threadIdx.x;
     CRF_UNROLL
-    for (int i = 0; i < Padded; ++i) column_[i] = i < rows ? matrix[i * labels_] : shift;
+    for (int i = 0; i < Padded; ++i)
+      column_[i] = i < rows ? matrix[i * labels_] : constant<Number>(shift);
     CRF_UNROLL
     for (int i = 0; i < Padded; ++i) column_[i] = Sum::element(column_[i], shift);
   }
 
   template <bool Keyed>
-  CRF_DEVICE unsigned apply(const Part<Scalar, 1>& vector, Part<Sum, 1>& product, unsigned key) {
+  CRF_DEVICE unsigned apply(const Part<Number, 1>& vector, Part<Sum, 1>& product, unsigned key) {
     // Two boards take turns, so one barrier a step is enough.
     Board& board = shared_after_reduction<Board>()[turn_ ^= 1];
     board.entries[threadIdx.x] = vector[0];
@@ -94,7 +101,7 @@ class RegisterProduct {
     Sum sums[kChains];
     CRF_UNROLL
     for (int q = 0; q < Padded / 4; ++q) {
-      const Quad<Scalar> quad = reinterpret_cast<const Quad<Scalar>*>(board.entries)[q];
+      const Quad<Number> quad = reinterpret_cast<const Quad<Number>*>(board.entries)[q];
       CRF_UNROLL
       for (int i = 4 * q; i < 4 * q + 4; ++i) {
         sums[i / (Padded / kChains)].add(quad.at[i % 4], column_[i], i);
@@ -108,31 +115,32 @@ class RegisterProduct {
 
  private:
   struct alignas(16) Board {
-    Scalar entries[kThreads];
+    Number entries[kThreads];
     unsigned keys[4];
   };
 
-  Scalar column_[Padded];
+  Number column_[Padded];
   int labels_, turn_ = 0;
 };
 
 // As many rows of the matrix as fit stay in shared memory, and the rest stream in at every step.
 // With few labels, groups of threads split the rows; with many, a thread takes a column of each
 // tile in turn.
-template <class Scalar, class Sum, int Owned>
+template <class Number, class Sum, int Owned>
 class MemoryProduct {
  public:
   using Result = Sum;
-  // Exponentials need more registers than a thread of the largest block may have.
+  // Exponentials and dual numbers need more registers than a thread of the largest block may have.
   static constexpr int kThreads =
-      Owned == 1 && !std::is_same_v<Sum, EdgeTotal<Scalar>> ? 1024 : kTileLabels;
+      Owned == 1 && !kIsDual<Number> && !std::is_same_v<Sum, EdgeTotal<Number>> ? 1024
+                                                                                : kTileLabels;
   static constexpr int kOwned = Owned, kAhead = Owned == 1 ? 1 : 0;
   static constexpr bool kStreams = true;  // it has stream()
 
-  static Grid grid(const Queue& queue, int64_t blocks, const Problem<Scalar>& problem) {
+  static Grid grid(const Queue& queue, int64_t blocks, const Problem<Number>& problem) {
     const int labels = problem.labels;
     const int threads = std::min(int(kThreads), groups(labels) * round_up(labels, kWarp));
-    const size_t row_bytes = labels * sizeof(Scalar), fixed = fixed_bytes(labels);
+    const size_t row_bytes = labels * sizeof(Number), fixed = fixed_bytes(labels);
     if (fixed > queue.shared_bytes) {
       throw std::invalid_argument("this GPU has too little shared memory for so many labels");
     }
@@ -141,7 +149,7 @@ class MemoryProduct {
   }
 
   CRF_DEVICE MemoryProduct(int labels, size_t shared_bytes) : labels_(labels) {
-    const int rows = int(shared_bytes - fixed_bytes(labels)) / int(labels * sizeof(Scalar));
+    const int rows = int(shared_bytes - fixed_bytes(labels)) / int(labels * sizeof(Number));
     const int width = round_up(labels, kWarp);
     resident_ = rows == labels ? rows : rows / kBatch * kBatch;
     groups_ = groups(labels);
@@ -150,23 +158,23 @@ class MemoryProduct {
     near_ = share(0, resident_, threadIdx.x / width);
     far_ = share(resident_, labels, threadIdx.x / width);
     if (threadIdx.x < kBatch && labels + threadIdx.x < round_up(labels, kBatch)) {
-      entries()[labels + threadIdx.x] = Sum::kNothing;
+      entries()[labels + threadIdx.x] = constant<Number>(Sum::kNothing);
     }
   }
 
-  CRF_DEVICE void load(const Scalar* matrix, Scalar shift = 0) {
+  CRF_DEVICE void load(const Number* matrix, Plain<Number> shift = 0) {
     stream(matrix, shift, false);
     CRF_UNROLL_BY(4)
     for (int n = threadIdx.x; n < resident_ * labels_; n += blockDim.x) cache()[n] = matrix[n];
   }
 
   // For a matrix that serves one step.
-  CRF_DEVICE void stream(const Scalar* matrix, Scalar shift, bool transposed) {
+  CRF_DEVICE void stream(typename Sum::Matrix matrix, Plain<Number> shift, bool transposed) {
     matrix_ = matrix, shift_ = shift, transposed_ = transposed;
   }
 
   template <bool Keyed>
-  CRF_DEVICE unsigned apply(const Part<Scalar, Owned>& vector, Part<Sum, Owned>& product,
+  CRF_DEVICE unsigned apply(const Part<Number, Owned>& vector, Part<Sum, Owned>& product,
                             unsigned key) {
     const Owner<Owned> owner(labels_);
     owner.each([&](int n) { owner.write(entries() + threadIdx.x, n, vector[n]); });
@@ -217,7 +225,7 @@ class MemoryProduct {
   static CRF_HOST_DEVICE size_t fixed_bytes(int labels) {
     const size_t partials = Owned == 1 ? groups(labels) * round_up(labels, kWarp) : 0;
     return sizeof(ReductionSpace) + kWarp * sizeof(unsigned) +
-           round_up(labels, int(kBatch)) * sizeof(Scalar) + partials * sizeof(Sum);
+           round_up(labels, int(kBatch)) * sizeof(Number) + partials * sizeof(Sum);
   }
 
   CRF_DEVICE Rows share(int begin, int end, int group) const {
@@ -226,20 +234,20 @@ class MemoryProduct {
   }
 
   CRF_DEVICE unsigned* keys() const { return shared_after_reduction<unsigned>(); }
-  CRF_DEVICE Scalar* entries() const { return reinterpret_cast<Scalar*>(keys() + kWarp); }
+  CRF_DEVICE Number* entries() const { return reinterpret_cast<Number*>(keys() + kWarp); }
   CRF_DEVICE Sum* partials() const {
     return reinterpret_cast<Sum*>(entries() + round_up(labels_, int(kBatch)));
   }
-  CRF_DEVICE Scalar* cache() const { return reinterpret_cast<Scalar*>(partials() + blockDim.x); }
+  CRF_DEVICE Number* cache() const { return reinterpret_cast<Number*>(partials() + blockDim.x); }
 
   template <int Count, class Read>
   CRF_DEVICE void add_batch(Sum& sum, int first, const Read& read) const {
-    Scalar elements[Count];
+    Number elements[Count];
     CRF_UNROLL
     for (int n = 0; n < Count; ++n) elements[n] = read(n);
     CRF_UNROLL
     for (int n = 0; n < Count; n += 4) {
-      const Quad<Scalar> quad = *reinterpret_cast<const Quad<Scalar>*>(entries() + first + n);
+      const Quad<Number> quad = *reinterpret_cast<const Quad<Number>*>(entries() + first + n);
       CRF_UNROLL
       for (int m = 0; m < 4; ++m) {
         sum.add(quad.at[m], Sum::element(elements[n + m], shift_), first + n + m);
@@ -249,8 +257,9 @@ class MemoryProduct {
 
   // A run begins at a multiple of kBatch. Only the matrix's last can be ragged, and the entries
   // past its end count for nothing.
-  CRF_DEVICE void add_rows(Sum& sum, const Scalar* column, int row_step, Rows rows) const {
-    constexpr int kLongBatch = (Owned == 1 ? 64 : 128) / sizeof(Scalar);
+  template <class Column>
+  CRF_DEVICE void add_rows(Sum& sum, Column column, int row_step, Rows rows) const {
+    constexpr int kLongBatch = std::max<int>((Owned == 1 ? 64 : 128) / sizeof(Number), int(kBatch));
     int i = rows.begin;
     CRF_UNROLL_BY(1)
     for (; i + kLongBatch <= rows.end; i += kLongBatch) {
@@ -263,32 +272,44 @@ class MemoryProduct {
     }
   }
 
-  const Scalar* matrix_ = nullptr;
-  Scalar shift_ = 0;
+  typename Sum::Matrix matrix_{};
+  Plain<Number> shift_ = 0;
   bool transposed_ = false;
   int labels_, resident_, groups_, column_;
   Rows near_, far_;
 };
 
+// Dual numbers would not fit the registers of a thread that owns several labels.
+template <class Number>
+inline constexpr int kMostProductLabels = kIsDual<Number> ? kTileLabels : kMaxLabels;
+
 // These call body(static_cast<Product*>(nullptr)) with the product that suits the problem.
-template <class Sum, class Scalar, class Body>
-void with_memory_product(const Problem<Scalar>& problem, const Body& body) {
-  using Narrow = MemoryProduct<Scalar, Sum, 1>;
+template <class Sum, class Number, class Body>
+void with_memory_product(const Problem<Number>& problem, const Body& body) {
+  using Narrow = MemoryProduct<Number, Sum, 1>;
   if (problem.labels <= Narrow::kThreads) return body(static_cast<Narrow*>(nullptr));
-  body(static_cast<MemoryProduct<Scalar, Sum, kMaxLabels / kTileLabels>*>(nullptr));
+  body(static_cast<MemoryProduct<Number, Sum, kMostProductLabels<Number> / kTileLabels>*>(nullptr));
 }
 
-template <class Sum, class Scalar, class Body>
-void with_product(const Problem<Scalar>& problem, const Body& body) {
+template <class Sum, class Number, class Body>
+void with_product(const Problem<Number>& problem, const Body& body) {
   const auto in_registers = [&]<int... Padded>(std::integer_sequence<int, Padded...>) {
     return ((problem.labels <= Padded &&
-             (body(static_cast<RegisterProduct<Scalar, Sum, Padded>*>(nullptr)), true)) ||
+             (body(static_cast<RegisterProduct<Number, Sum, Padded>*>(nullptr)), true)) ||
             ...);
   };
-  using Sizes =
-      std::conditional_t<sizeof(Scalar) == 4, std::integer_sequence<int, 8, 16, 24, 32, 64, 128>,
-                         std::integer_sequence<int, 16, 32, 64>>;
-  if (problem.per_position || !in_registers(Sizes{})) with_memory_product<Sum>(problem, body);
+  const auto sizes = [] {
+    if constexpr (std::is_same_v<Number, float>) {
+      return std::integer_sequence<int, 8, 16, 24, 32, 64, 128>{};
+    } else if constexpr (std::is_same_v<Number, double>) {
+      return std::integer_sequence<int, 16, 32, 64>{};
+    } else if constexpr (std::is_same_v<Number, Dual<float>>) {
+      return std::integer_sequence<int, 16, 24, 32, 64>{};
+    } else {
+      return std::integer_sequence<int, 32>{};
+    }
+  }();
+  if (problem.per_position || !in_registers(sizes)) with_memory_product<Sum>(problem, body);
 }
 
 }  // namespace crf::chain::cuda

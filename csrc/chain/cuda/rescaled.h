@@ -31,16 +31,17 @@ struct Exponent {
   }
 };
 
-template <class Scalar, class Product>
+template <class Number, class Product>
 class RescaledSpan {
+  using Scalar = Plain<Number>;
   static constexpr int kOwned = Product::kOwned;
-  static constexpr bool kEdges = std::is_same_v<typename Product::Result, EdgeTotal<Scalar>>;
-  using Vector = Part<Scalar, kOwned>;
+  static constexpr bool kEdges = std::is_same_v<typename Product::Result, EdgeTotal<Number>>;
+  using Vector = Part<Number, kOwned>;
   using Sums = Part<typename Product::Result, kOwned>;
-  using Edge = typename EdgeCursor<Scalar>::Edge;
+  using Edge = typename EdgeCursor<Number>::Edge;
 
  public:
-  CRF_DEVICE RescaledSpan(const Work<Scalar>& work, Span span, size_t shared_bytes)
+  CRF_DEVICE RescaledSpan(const Work<Number>& work, Span span, size_t shared_bytes)
       : work_(work),
         span_(span),
         labels_(work.problem.labels),
@@ -48,11 +49,11 @@ class RescaledSpan {
         product_(labels_, shared_bytes) {}
 
   // Returns log Z less the shifts, which is NaN if the recursion cannot be trusted.
-  CRF_DEVICE double forward(const Scalar* matrix, bool keep) {
+  CRF_DEVICE Wide<Number> forward(const Number* matrix, bool keep) {
     const int64_t begin = span_.begin + span_.opens, stride = work_.row_size;
     if (span_.opens) {
-      u_ = owner_.read(own_row(span_.begin), Scalar(0));
-      owner_.each([&](int n) { owner_.write(own_row(span_.begin) + labels_, n, Scalar(0)); });
+      u_ = owner_.read(own_row(span_.begin), Number{});
+      owner_.each([&](int n) { owner_.write(own_row(span_.begin) + labels_, n, Number{}); });
     } else {
       u_ = exponentiated(work_.entries);
     }
@@ -64,42 +65,57 @@ class RescaledSpan {
     };
     int64_t exponents = 0;
     Scalar least = 1;
-    const Scalar* ahead = own_row(begin) - stride;
-    Scalar *w = own_row(begin), *before = w + labels_;
-    EdgeCursor<Scalar> edges(work_, begin);
+    const Number* ahead = own_row(begin) - stride;
+    Number *w = own_row(begin), *before = w + labels_;
+    EdgeCursor<Number> edges(work_, begin);
     const auto load = [&](bool wanted) {
-      return Slot{owner_.read(ahead += stride, Scalar(0), wanted), edges.next(kEdges && wanted, 1)};
+      return Slot{owner_.read(ahead += stride, Number{}, wanted), edges.next(kEdges && wanted, 1)};
     };
-    pipelined<Product::kAhead>(span_.end - begin, load, [&](const Slot& slot) {
+    // On dual numbers, the next r_t takes the mean tangent out of u.
+    Scalar mean = 0;
+    double means = 0;
+    const auto centre = [&] {
+      if constexpr (kIsDual<Number>) {
+        const Number mass = block_reduce(u_[0], Add{});
+        means += mean = mass.tangent / mass.value;
+      }
+    };
+    const auto step = [&](const Slot& slot) {
       unsigned exponent = 0;
-      owner_.each([&](int n) { exponent = std::max(exponent, Exponent<Scalar>::of(u_[n])); });
+      owner_.each(
+          [&](int n) { exponent = std::max(exponent, Exponent<Scalar>::of(value_of(u_[n]))); });
       Sums incoming;
       use(slot.edge, false);
       exponents += exponent = product_.template apply<true>(u_, incoming, exponent);
+      Number scale = constant<Number>(Exponent<Scalar>::cancel(exponent));
+      if constexpr (kIsDual<Number>) scale.tangent = -mean * scale.value, mean = 0;
       owner_.each([&](int n) {
-        const Scalar emission = slot.emissions[n] * Exponent<Scalar>::cancel(exponent);
+        const Number emission = slot.emissions[n] * scale;
         owner_.write(w, n, emission, keep);
         owner_.write(before, n, u_[n], keep);
-        least = std::fmin(least, owner_.has(n) ? incoming[n].value : least);
+        least = std::fmin(least, owner_.has(n) ? value_of(incoming[n].value) : least);
         u_[n] = incoming[n].value * emission;
       });
       w += stride, before += stride;
-    });
+    };
+    pipelined<Product::kAhead, kIsDual<Number> ? 8 : 1>(span_.end - begin, load, step, centre);
 
     if (span_.closes || !keep) {
-      owner_.each([&](int n) { b_[n].value = 1; });
+      owner_.each([&](int n) { b_[n].value = constant<Number>(1); });
     } else {
       const Vector exit = exponentiated(work_.exits);
       owner_.each([&](int n) { b_[n].value = exit[n]; });
     }
-    const Scalar mass = normalise(least >= kMassFloor<Scalar> ? 0 : NAN);
-    if (!(mass >= kMassFloor<Scalar>)) return NAN;
+    const Number mass = normalise(least >= kMassFloor<Scalar> ? 0 : NAN);
+    if (!(value_of(mass) >= kMassFloor<Scalar>)) return filler<Wide<Number>>(NAN);
     exponents -= (span_.end - begin) * Exponent<Scalar>::kBias;
-    return std::log(double(mass)) + exponents * 0.6931471805599453;
+    Wide<Number> log_mass = logarithm(Wide<Number>(mass)) + exponents * 0.6931471805599453;
+    if constexpr (kIsDual<Number>) log_mass.tangent += means;
+    return log_mass;
   }
 
-  CRF_DEVICE void backward(const Scalar* transposed, const Gradients<Scalar>& gradients) {
-    const Problem<Scalar>& problem = work_.problem;
+  CRF_DEVICE void backward(const Number* transposed, const Gradients<Number>& gradients) {
+    const Problem<Number>& problem = work_.problem;
     const Scalar weight = gradients.weight(span_.sequence);
     const Scalar marginal_weight = problem.tags ? -weight : weight;
     const int64_t last = span_.end - 1, stride = work_.row_size;
@@ -112,13 +128,13 @@ class RescaledSpan {
       int tag;
       Edge edge;
     };
-    const Scalar* ahead = own_row(last) + stride;
+    const Number* ahead = own_row(last) + stride;
     const int64_t* tokens = work_.tokens + span_.end;
     const int* tags = work_.tags + span_.end;
-    EdgeCursor<Scalar> edges(work_, last);
-    const auto read = [&](const Scalar* own, const int64_t* token, const int* tag, bool wanted) {
-      return Slot{owner_.read(own, Scalar(0), wanted),
-                  owner_.read(own + labels_, Scalar(0), wanted),
+    EdgeCursor<Number> edges(work_, last);
+    const auto read = [&](const Number* own, const int64_t* token, const int* tag, bool wanted) {
+      return Slot{owner_.read(own, Number{}, wanted),
+                  owner_.read(own + labels_, Number{}, wanted),
                   wanted ? *token : 0,
                   wanted && problem.tags ? *tag : -1,
                   {}};
@@ -128,7 +144,8 @@ class RescaledSpan {
       slot.edge = edges.next(kEdges && wanted, -1);
       return slot;
     };
-    Scalar *row = own_row(last), *const out = gradients.emissions + threadIdx.x;
+    Number* row = own_row(last);
+    const Pointer<Number> out = gradients.emissions + threadIdx.x;
     const auto emit = [&](const Slot& slot) {
       Vector w;
       owner_.each([&](int n) {
@@ -153,13 +170,14 @@ class RescaledSpan {
   }
 
  private:
-  CRF_DEVICE Scalar* own_row(int64_t slot) const { return work_.row(slot) + threadIdx.x; }
+  CRF_DEVICE Number* own_row(int64_t slot) const { return work_.row(slot) + threadIdx.x; }
 
   // This span's row of an array of logarithms at the chunks' borders.
   CRF_DEVICE Vector exponentiated(const double* borders) const {
-    Vector part =
+    const auto logs =
         owner_.read(borders + int64_t(blockIdx.x) * labels_ + threadIdx.x, -kInfinity<Scalar>);
-    owner_.each([&](int n) { part[n] = std::exp(part[n]); });
+    Vector part;
+    owner_.each([&](int n) { part[n] = constant<Number>(std::exp(logs[n])); });
     return part;
   }
 
@@ -171,14 +189,15 @@ class RescaledSpan {
   }
 
   // Scales b so that the marginals u * b sum to 1. Returns what they, and `extra`, summed to.
-  CRF_DEVICE Scalar normalise(Scalar extra) {
-    owner_.each([&](int n) { extra += u_[n] * b_[n].value; });
-    const Scalar mass = block_reduce(extra, Add{}), inverse = 1 / mass;
+  CRF_DEVICE Number normalise(Scalar extra) {
+    Number own = constant<Number>(extra);
+    owner_.each([&](int n) { own += u_[n] * b_[n].value; });
+    const Number mass = block_reduce(own, Add{}), inverse = reciprocal(mass);
     owner_.each([&](int n) { b_[n].value *= inverse; });
     return mass;
   }
 
-  const Work<Scalar>& work_;
+  const Work<Number>& work_;
   const Span span_;
   const int labels_;
   const Owner<kOwned> owner_;
@@ -189,24 +208,24 @@ class RescaledSpan {
 
 // settled[span] is false where the log-space kernel must take over: on underflow, and wherever
 // the value is not finite.
-template <class Scalar, class Product>
+template <class Number, class Product>
 CRF_KERNEL(Product::kThreads)
-void rescaled_kernel(Work<Scalar> work, Exponentials<Scalar> exponentials,
-                     Gradients<Scalar> gradients, bool* settled, size_t shared_bytes) {
+void rescaled_kernel(Work<Number> work, Exponentials<Number> exponentials,
+                     Gradients<Number> gradients, bool* settled, size_t shared_bytes) {
   const Span span = work.span(blockIdx.x);
   if (span.empty()) return;
-  Sequence& sequence = work.sequences[span.sequence];
+  auto& sequence = work.sequences[span.sequence];
   const bool whole = work.chunks == 1;
   double shift = 0;
   for (int64_t slot = span.begin + threadIdx.x; whole && slot < span.end; slot += blockDim.x) {
     shift += work.shifts[slot];
   }
-  const double known = whole ? sequence.gold : sequence.value;
+  const Wide<Number> known = whole ? sequence.gold : sequence.value;
 
-  RescaledSpan<Scalar, Product> recursion(work, span, shared_bytes);
-  const double log_mass = recursion.forward(exponentials.matrix, gradients.emissions);
-  const double log_z = log_mass + block_reduce(shift, Add{});
-  const bool finite = std::isfinite(log_z) && std::isfinite(known);
+  RescaledSpan<Number, Product> recursion(work, span, shared_bytes);
+  const Wide<Number> log_mass = recursion.forward(exponentials.matrix, bool(gradients.emissions));
+  const Wide<Number> log_z = log_mass + block_reduce(shift, Add{});
+  const bool finite = std::isfinite(value_of(log_z)) && std::isfinite(value_of(known));
   if (threadIdx.x == 0) {
     settled[blockIdx.x] = finite;
     if (whole) sequence.value = sequence_value(work.problem.tags, known, log_z);
@@ -214,16 +233,19 @@ void rescaled_kernel(Work<Scalar> work, Exponentials<Scalar> exponentials,
   if (finite && gradients.emissions) recursion.backward(exponentials.transposed, gradients);
 }
 
-template <class Scalar>
-void run_rescaled(const Queue& queue, const Work<Scalar>& work, Exponentials<Scalar> exponentials,
-                  const Gradients<Scalar>& gradients, bool* settled) {
+template <class Number>
+void run_rescaled(const Queue& queue, const Work<Number>& work, Exponentials<Number> exponentials,
+                  const Gradients<Number>& gradients, bool* settled) {
+  if (work.problem.labels > kMostProductLabels<Number>) {
+    return fill_zero(queue, settled, work.spans() * sizeof(bool));
+  }
   const auto run = [&]<class Product>(Product*) {
     const Grid grid = Product::grid(queue, work.spans(), work.problem);
-    launch(queue, grid, rescaled_kernel<Scalar, Product>, work, exponentials, gradients, settled,
+    launch(queue, grid, rescaled_kernel<Number, Product>, work, exponentials, gradients, settled,
            grid.shared_bytes);
   };
-  if (work.problem.per_position) return with_memory_product<EdgeTotal<Scalar>>(work.problem, run);
-  with_product<Total<Scalar>>(work.problem, run);
+  if (work.problem.per_position) return with_memory_product<EdgeTotal<Number>>(work.problem, run);
+  with_product<Total<Number>>(work.problem, run);
 }
 
 }  // namespace crf::chain::cuda

@@ -85,7 +85,7 @@ void viterbi_kernel(Work<Scalar> work, BackPointers pointers, size_t shared_byte
 // One block: the score of a sequence's decoded path, summed in double.
 template <class Scalar>
 CRF_DEVICE void score_path(const Work<Scalar>& work, int64_t b, Scalar* scores) {
-  const Sequence sequence = work.sequences[b];
+  const auto sequence = work.sequences[b];
   double score = threadIdx.x == 0 ? sequence.gold : 0;  // 0, or NaN after bad offsets
   for (int64_t n = threadIdx.x; n < sequence.length; n += blockDim.x) {
     const int64_t slot = sequence.first + n;

@@ -10,16 +10,17 @@
 
 #include "chain/problem.h"
 #include "core/cuda/arena.h"
-#include "core/cuda/reduce.h"
+#include "core/cuda/dual.h"
 
 namespace crf::chain::cuda {
 
 using namespace crf::cuda;
 
+template <class Real>
 struct Sequence {
   int64_t first, length;  // in slots
-  double gold;            // NaN if a tag or the offsets are out of range
-  double value;
+  Real gold;              // NaN if a tag or the offsets are out of range
+  Real value;
   int64_t first_token, last_token;  // 0 if it is empty
 };
 
@@ -52,31 +53,35 @@ inline constexpr int kMostChunkedLabels = kWarp;
 inline constexpr int64_t kShortestChunked = 1024;
 
 // Chunking multiplies the work by the number of labels, so it pays only on an idle device. The
-// square root balances the steps within a chunk against the steps across chunks.
-template <class Scalar>
-int chunks_for(const Queue& queue, const Problem<Scalar>& problem) {
+// square root balances the steps within a chunk against the steps across chunks. Dual numbers are
+// never chunked.
+template <class Number>
+int chunks_for(const Queue& queue, const Problem<Number>& problem) {
   const int64_t sequences = problem.layout.sequences, labels = problem.labels;
   const int64_t length = problem.layout.tokens / std::max<int64_t>(sequences, 1);
-  const bool pays = !problem.per_position && labels <= kMostChunkedLabels &&
+  const bool pays = !kIsDual<Number> && !problem.per_position && labels <= kMostChunkedLabels &&
                     length >= kShortestChunked &&
                     sequences * labels * labels <= 16 * std::max(queue.multiprocessors, 64);
   return pays ? int(std::sqrt(double(length))) : 1;
 }
 
-template <class Scalar>
+template <class Number>
 struct Work {
-  Problem<Scalar> problem;
+  using Scalar = Plain<Number>;
+  using Real = Wide<Number>;
+
+  Problem<Number> problem;
   int chunks;  // of each sequence
 
-  Sequence* sequences;    // [B]
-  Place* places;          // [tokens]
-  int64_t* tokens;        // [slots]
-  int* owners;            // [slots], the sequence of each; only with per-position transitions
-  int* tags;              // [slots], gold or decoded
+  Sequence<Real>* sequences;  // [B]
+  Place* places;              // [tokens]
+  int64_t* tokens;            // [slots]
+  int* owners;                // [slots], the sequence of each; only with per-position transitions
+  int* tags;                  // [slots], gold or decoded
   double* shifts;         // [slots], the maxima taken out of the scores; NaN if a score is invalid
   Scalar* matrix_shifts;  // [slots], what is taken out of the transitions into each
   Scalar* peaks;          // [K], the maximum of each column of shared transitions
-  Scalar* rows;           // [slots, row_size]; the first K of each are its emissions, as prepared
+  Number* rows;           // [slots, row_size]; the first K of each are its emissions, as prepared
   int row_size;
 
   // With chunks. All are logarithms.
@@ -86,11 +91,11 @@ struct Work {
   double* exits;         // [spans, K], the backward vector at the span's last slot
   double* chunk_shifts;  // [spans]
 
-  Work(const Problem<Scalar>& problem, int chunks, int row_size, Arena& arena)
+  Work(const Problem<Number>& problem, int chunks, int row_size, Arena& arena)
       : problem(problem), chunks(chunks), row_size(row_size) {
     const int64_t slots = problem.layout.tokens, labels = problem.labels;
     const int64_t chunked_spans = chunks > 1 ? spans() : 0;
-    sequences = arena.take<Sequence>(problem.layout.sequences);
+    sequences = arena.take<Sequence<Real>>(problem.layout.sequences);
     places = arena.take<Place>(slots);
     tokens = arena.take<int64_t>(slots);
     owners = arena.take<int>(problem.per_position ? slots : 0);
@@ -98,7 +103,7 @@ struct Work {
     shifts = arena.take<double>(slots);
     matrix_shifts = arena.take<Scalar>(slots);
     peaks = arena.take<Scalar>(labels);
-    rows = arena.take<Scalar>(slots * row_size);
+    rows = arena.take<Number>(slots * row_size);
     log_states = arena.take<double>(chunks > 1 ? slots * labels : 0);
     transfers = arena.take<double>(chunked_spans * labels * labels);
     entries = arena.take<double>(chunked_spans * labels);
@@ -142,14 +147,14 @@ struct Work {
     const int64_t token = layout.offsets ? index : index + index / (layout.padded_length - 1) + 1;
     const int64_t slot = place_of(token).slot();
     if (slot < 0 || uint64_t(owners[slot]) >= uint64_t(layout.sequences)) return {0, -1};
-    const Sequence& sequence = sequences[owners[slot]];
+    const auto& sequence = sequences[owners[slot]];
     const bool follows = slot > sequence.first && slot - sequence.first < sequence.length;
     return {owners[slot], follows ? slot : -1};
   }
 
-  CRF_DEVICE Scalar* row(int64_t slot) const { return rows + slot * row_size; }
+  CRF_DEVICE Number* row(int64_t slot) const { return rows + slot * row_size; }
 
-  CRF_DEVICE Scalar emission(int64_t token, int label) const {
+  CRF_DEVICE Scalar emission_value(int64_t token, int label) const {
     const int64_t index = token * problem.row_stride + label;
     if (problem.storage == Storage::scalar) {
       return static_cast<const Scalar*>(problem.emissions)[index];
@@ -162,20 +167,31 @@ struct Work {
     return value;
   }
 
-  // The emission, with start and end where they apply.
-  CRF_DEVICE double state(int64_t token, int label, bool first, bool last) const {
-    return double(emission(token, label)) + (first && problem.start ? problem.start[label] : 0) +
-           (last && problem.end ? problem.end[label] : 0);
+  CRF_DEVICE Number emission(int64_t token, int label) const {
+    const Scalar value = emission_value(token, label);
+    if constexpr (kIsDual<Number>) {
+      const Scalar* tangents = problem.emission_tangents;
+      return dual_score(value, tangents ? tangents[token * problem.row_stride + label] : 0);
+    } else {
+      return value;
+    }
   }
 
-  CRF_DEVICE const Scalar* matrix_into(int64_t sequence, int64_t slot) const {
+  // The emission, with start and end where they apply.
+  CRF_DEVICE Real state(int64_t token, int label, bool first, bool last) const {
+    return Real(emission(token, label)) +
+           (first && problem.start ? problem.start[label] : Number{}) +
+           (last && problem.end ? problem.end[label] : Number{});
+  }
+
+  CRF_DEVICE Input<Number> matrix_into(int64_t sequence, int64_t slot) const {
     return problem.matrix_into(sequence, tokens[slot]);
   }
 
   // Slot's part in the score of the path in `tags`, whose slots begin at `first`.
-  CRF_DEVICE double path_term(int64_t sequence, int64_t first, int64_t length, int64_t slot) const {
+  CRF_DEVICE Real path_term(int64_t sequence, int64_t first, int64_t length, int64_t slot) const {
     const int tag = tags[slot];
-    const double term = state(tokens[slot], tag, slot == first, slot == first + length - 1);
+    const Real term = state(tokens[slot], tag, slot == first, slot == first + length - 1);
     if (slot == first) return term;
     return term + matrix_into(sequence, slot)[tags[slot - 1] * problem.labels + tag];
   }
