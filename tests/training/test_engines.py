@@ -1,12 +1,14 @@
 """The contract of crf_torch.training.engine, on every backend."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from crf_torch import SparseBatch
-from crf_torch.training.engine import State, Weights, make_engine
+from crf_torch import SparseBatch, SparseCRF, optim
+from crf_torch.training import cuda_engine, reference
+from crf_torch.training.engine import Sgd, Smd, State, Weights, make_engine
 from tests.training.engine_problems import (
     KINDS,
     METHODS,
@@ -73,10 +75,14 @@ def results(problem, method, device, dtype=torch.float32):
     return engine.gradient(state.weights, out.weights), out
 
 
+def expected_results(case, method):
+    return expected_gradient(case) if method == "gradient" else expected_steps(case, method)
+
+
 def assert_close(actual, expected, tolerance):
     pairs = zip(*([value, *tensors(state)] for value, state in (actual, expected)), strict=True)
     for pair in pairs:
-        found, wanted = (each.cpu().double() for each in pair)
+        found, wanted = (each.detach().cpu().double() for each in pair)
         torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
 
 
@@ -87,7 +93,7 @@ def assert_same_bits(actual, expected):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_an_engine_agrees_with_the_dense_computation(device, case, method):
-    expected = expected_gradient(case) if method == "gradient" else expected_steps(case, method)
+    expected = expected_results(case, method)
     for dtype, tolerance in TOLERANCES.items():
         actual = results(problem_of(case), method, device, dtype)
         assert actual[0].dtype == (torch.float64 if method == "gradient" else dtype)
@@ -214,3 +220,53 @@ def test_results_repeat_bit_for_bit_on_any_number_of_threads(backend, device, ki
         torch.set_num_threads(before)
     for run in runs[1:]:
         assert_same_bits(run, runs[0])
+
+
+@pytest.mark.parametrize("method", STEPPING)
+@pytest.mark.parametrize("kind", ["plain", "observed", "mixed"])
+def test_an_engine_gives_the_weights_of_the_module_and_optimizer(device, kind, method):
+    # optim.SMD sees no labels, so it also decays the traces of a removed token's attributes.
+    problem = problem_of(Case(kind, 3, valued=True, ignored=method == "sgd", fixed=kind != "plain"))
+    task, weights = problem.task, problem.state(method, device).weights
+    if task.pattern is None:
+        model = SparseCRF(*weights.weight.shape, sparse=True)
+    else:
+        model = SparseCRF.from_pattern(task.pattern, task.transition_mask, sparse=True)
+    model.to(weights.weight).load_state_dict(weights._asdict(), strict=False)
+    ones, zeros = (Weights(*map(like, weights)) for like in (torch.ones_like, torch.zeros_like))
+    if method == "sgd":
+        optimizer = optim.SGD(model.parameters(), lr=0.1)
+        shares = Sgd(torch.ones(model.num_attributes), torch.ones(3, 3))
+        engine = make_engine(task, State(weights), shares)
+    else:
+        optimizer = optim.SMD(model.parameters(), lr=0.1, meta_lr=0.5, trace_decay=0.8)
+        engine = make_engine(task, State(weights, ones, zeros), Smd(0.5, 0.8))
+
+    order, losses = problem.order.repeat(2), []
+    for chosen in order.split(2):
+        batch, tokens = task.corpus.select(chosen)
+        loss = partial(model.loss, batch.to(device), task.labels[tokens].to(device), "sum")
+        if method == "sgd":
+            optimizer.zero_grad()
+            losses.append(loss())
+            losses[-1].backward()
+            optimizer.step()
+        else:
+            losses.append(optimizer.step(loss))
+    schedule = torch.tensor([[0.1, 0.0]] * len(losses), dtype=torch.float64)
+    actual = -engine.steps(order, 2, schedule).sum(), stored(engine, State(weights))
+    expected = sum(losses), State(Weights(model.weight, model.transitions))
+    assert_close(actual, expected, TOLERANCES[torch.float64])
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", ["plain", "mixed"])
+@pytest.mark.parametrize(
+    ("limit", "value"), [("_SCORES_AT_ONCE", 20), ("_SORTED_AT_ONCE", 25), ("_SORT_KEYS", 30)]
+)
+def test_a_corpus_past_a_limit_is_taken_in_parts(device, monkeypatch, limit, value, kind, method):
+    for module in (reference, cuda_engine):
+        monkeypatch.setattr(module, limit, value, raising=module is cuda_engine)
+    case = Case(kind, 3, valued=True, batch_size=2)
+    actual = results(problem_of(case), method, device, torch.float64)
+    assert_close(actual, expected_results(case, method), TOLERANCES[torch.float64])
