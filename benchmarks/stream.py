@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from measure import describe_machine, format_ratio, format_seconds, print_table
@@ -135,8 +136,8 @@ def compare_streams(sequences: int = SEQUENCES, rounds: int = 5) -> None:
     print("\nOur whole process imports PyTorch, and python-crfsuite's calibrates its rate.")
 
 
-def _output_of(command: list[str], **options: object) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, **options)  # type: ignore[call-overload]
+def _output_of(command: list[str], stdin: IO[bytes] | None = None) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, stdin=stdin)
     if done.returncode:
         raise RuntimeError(f"a trainer failed:\n{done.stderr}")
     return done.stdout

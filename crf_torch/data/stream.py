@@ -26,7 +26,7 @@ MAX_SEQUENCE_TOKENS = 100_000
 MAX_SEQUENCE_BYTES = 2**24  # in UTF-8, with the blank lines before it
 CHUNK_CELLS = 2**18
 
-_READ_BYTES, _READS_AHEAD = 2**18, 32
+_READ_BYTES, _READS_AHEAD = 2**18, 16  # a read, and its copies, stay in the cache
 _BYTES, _LINES, _TOKENS, _CELLS = range(4)  # the columns of marks
 _CODEC = ("utf-8", "surrogatepass")
 
@@ -49,17 +49,17 @@ class Reader:
 
     def read(self, seconds: float) -> bytes | None:
         """What has arrived: None if nothing did in time, and b"" at the end."""
-        pieces: list[bytes] = []
+        data = b""
         with suppress(queue.Empty):
-            while self._end is None and len(pieces) < _READS_AHEAD:
-                piece = self._pieces.get(block=not pieces, timeout=seconds)
+            while self._end is None and len(data) < _READ_BYTES:
+                piece = self._pieces.get(block=not data, timeout=seconds)
                 if isinstance(piece, Exception) or not piece:
                     self._end = piece
                 else:
-                    pieces.append(piece)
-        if not pieces and isinstance(self._end, Exception):
+                    data += piece
+        if not data and isinstance(self._end, Exception):
             raise self._end
-        return b"".join(pieces) or (b"" if self._end == b"" else None)
+        return data or (b"" if self._end == b"" else None)
 
     def _read_all(self, read: Callable[[int], bytes]) -> None:
         try:
@@ -156,10 +156,11 @@ class Chunker:
     def _add_lines(self, lines: str) -> None:
         self._text += lines.encode(*_CODEC)
         last = self._marks[-1]
-        marks = last + sequence_marks(self._text, last[_BYTES] - self._marks[0, _BYTES])
+        marks = last + sequence_marks(self._text[last[_BYTES] - self._marks[0, _BYTES] :])
         self._lines = int(marks[-1, _LINES])
-        sizes = np.diff(marks[:, [_BYTES, _TOKENS]], axis=0, prepend=[last[[_BYTES, _TOKENS]]])
-        too_long = (sizes[:, 0] > MAX_SEQUENCE_BYTES) | (sizes[:, 1] > MAX_SEQUENCE_TOKENS)
+        sizes = np.diff(marks, axis=0, prepend=last[None])
+        too_long = sizes[:, _BYTES] > MAX_SEQUENCE_BYTES
+        too_long |= sizes[:, _TOKENS] > MAX_SEQUENCE_TOKENS
         closed = int(too_long.argmax()) if too_long.any() else len(marks) - 1
         self._marks = np.concatenate([self._marks, marks[:closed]])
         if too_long.any():
@@ -177,15 +178,15 @@ class Chunker:
         return ValueError(f"{self._name}, line {line}: {problem}")
 
 
-def sequence_marks(text: bytearray, start: int = 0) -> NDArray[np.int64]:
-    """The bytes, lines, tokens and cells from `start` to each line that closes a sequence.
+def sequence_marks(text: bytearray) -> NDArray[np.int64]:
+    """The bytes, lines, tokens and cells up to each line that closes a sequence.
 
     A last row counts up to the end of `text`, which must be whole lines.
     """
     operators = _native.operators("text", torch.device("cpu"))
     if operators is None:
-        return np.array(list(_reference_marks(bytes(text[start:]))), np.int64)
-    return operators.sequence_marks(torch.from_numpy(np.frombuffer(text[start:], np.uint8))).numpy()
+        return np.array(list(_reference_marks(bytes(text))), np.int64)
+    return operators.sequence_marks(torch.from_numpy(np.frombuffer(text, np.uint8))).numpy()
 
 
 def _reference_marks(text: bytes) -> Iterator[tuple[int, int, int, int]]:

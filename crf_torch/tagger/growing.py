@@ -126,7 +126,7 @@ class GrowingModel:
             self._store = self._store.as_ragged(len(self.labels))
         elif isinstance(self._store, RaggedStore) and wanted is None:
             wanted = Pattern.full(*building.attribute_kinds(attributes, self.options), len(labels))
-        pattern, weights = self._store.read(rows, len(labels), wanted)  # type: ignore[arg-type]
+        pattern, weights = self._store.read(rows, len(labels), wanted)
         mask, transitions = self._transitions_with(mask)
         return Part(
             batch, tags, attributes, rows, labels, pattern, weights, mask, transitions, rare
@@ -135,13 +135,13 @@ class GrowingModel:
     def absorb(self, part: Part) -> None:
         """Takes the weights of the part that was cut out last."""
         new = part.attributes.keep(torch.from_numpy(part.rows >= len(self.dictionary)))
-        self._store.reserve(part.rows, part.pattern, part.weights)  # type: ignore[arg-type]
+        self._store.reserve(part.rows, part.pattern, part.weights)
         if part.rare is not None:
             names, counts = part.rare
             self._rare_counts = with_room(self._rare_counts, len(self._rare) + len(names))
             self._rare_counts[self._rare.add(names).numpy()] = counts
         self.dictionary.append(new)
-        self._store.write(part.rows, part.pattern, part.weights)  # type: ignore[arg-type]
+        self._store.write(part.rows, part.pattern, part.weights)
         self.labels, self._transitions = part.labels, part.transitions
         self._transition_mask = part.transition_mask.numpy()
 

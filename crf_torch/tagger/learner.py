@@ -27,6 +27,8 @@ from crf_torch.training.settings import Plan
 
 _CPU = torch.device("cpu")
 _FLOPS_A_CALL = 1e10  # Python sees Ctrl-C only between calls
+_SETTLING_COUNT = 20.0
+_LEAST_SHARE = 0.1  # so that a frequent attribute can still follow a stream that drifts
 
 
 class Learner:
@@ -51,12 +53,12 @@ class Learner:
         self._model = None if start is None else GrowingModel.of(start, self._planes)
         self._whole: Pipeline | None = None
         self._seen_before = 0 if start is None else start.sequences_seen
-        self.sequences = self.tokens = self._steps = 0
+        self._old_rows, self._old_labels = self.attributes, len(self.labels)
+        self.sequences = self.tokens = 0
         self.loss = 0.0  # each sequence's negative log-likelihood just before its step, summed
         self._decay = 0.0  # summed over the steps so far
-        # For each row: its count, its sum of squared values, and the decay that it has had.
-        self._rows = np.zeros((3, 1))
-        self._label_counts = np.zeros(0)
+        self._rows = np.zeros((2, 1))  # each one's count, and the decay that it has had
+        self._label_counts = torch.zeros(0, dtype=torch.float64, device=_CPU)
 
     @property
     def is_empty(self) -> bool:
@@ -100,26 +102,32 @@ class Learner:
         part = model.part(corpus)
         schedule = self._schedule(corpus.sequences, plan)
         self._rows = with_room(self._rows, len(model.dictionary) + len(part.rows), axis=1)
-        rows = self._rows.take(part.rows, axis=1)
-        rows[2, part.rows >= len(model.dictionary)] = self._decay
+        counts, decayed = self._rows.take(part.rows, axis=1)
+        decayed[part.rows >= len(model.dictionary)] = self._decay
         totals = rates.row_totals(part.batch, len(part.rows))
         label_totals = rates.label_totals(part.tags, len(part.labels))
-        rows[:2] += totals.numpy()
-        label_counts = label_totals.numpy().copy()
+        counts += totals[0].numpy()
+        label_counts = label_totals.clone()
         label_counts[: len(self._label_counts)] += self._label_counts
 
-        shares = _shares(totals, label_totals, len(schedule), plan)
-        running = map(torch.from_numpy, (rows[:2], label_counts))
-        usual = _shares(*running, self._steps + len(schedule), plan)  # type: ignore[call-arg]
-        shares = Weights(*map(torch.minimum, shares, usual))
-        loss = self._train(part, shares, self._decay - rows[2], schedule, corpus, plan)
+        rows, pairs = torch.ones_like(totals[0]), torch.ones_like(part.transition_mask)
+        if plan.damping:
+            earlier = self._seen_before / (self.sequences + corpus.sequences)
+            old_rows = torch.from_numpy(part.rows < self._old_rows)
+            old_labels = torch.arange(len(part.labels), device=_CPU) < self._old_labels
+            rows = rates.shares_of_totals(totals, len(schedule), plan.lr)
+            rows *= _settling(torch.from_numpy(counts), earlier * old_rows)
+            labels = _settling(label_counts, earlier * old_labels)
+            pairs = rates.shares(rates.pair_totals(label_totals) / len(schedule), plan.lr)
+            pairs *= torch.maximum(labels[:, None], labels)
+        shares = Weights(rows.float(), pairs.float())
+        loss = self._train(part, shares, self._decay - decayed, schedule, corpus, plan)
 
-        decay = rows[2] = self._decay + float(schedule[:, 1].sum())
         with uninterrupted():
             model.absorb(part)
-            self._rows[:, part.rows], self._label_counts = rows, label_counts
-            self._model, self._whole, self._decay = model, None, decay
-            self._steps += len(schedule)
+            self._model, self._whole, self._label_counts = model, None, label_counts
+            self._decay += float(schedule[:, 1].sum())
+            self._rows[0, part.rows], self._rows[1, part.rows] = counts, self._decay
             self.sequences += corpus.sequences
             self.tokens += corpus.tokens
             self.loss += loss
@@ -200,7 +208,8 @@ class Learner:
         def placed(weights: Weights) -> Weights:
             return Weights(*(tensor.to(self._device) for tensor in weights))
 
-        state = State(*map(placed, on_host))
+        on_device = list(map(placed, on_host))
+        state = State(*on_device)
         smd = Smd(plan.meta_lr, plan.trace_decay)
         task = Task(part.batch, part.tags, part.pattern, part.transition_mask)
         engine = make_engine(task, state, smd if plan.optimizer == "smd" else Sgd(*placed(shares)))
@@ -215,7 +224,7 @@ class Learner:
         loss = -torch.cat(likelihoods).sum(dtype=torch.float64).item()
         where = f"before {corpus.locate(corpus.tokens - 1)}"
         health.check_loss(loss, corpus.tokens, labels, plan, where)
-        for plane, trained in zip(on_host, state, strict=False):
+        for plane, trained in zip(on_host, on_device, strict=True):
             health.check_weights(trained, plan, where)
             for tensor, source in zip(plane, trained, strict=True):
                 tensor.copy_(source)
@@ -233,10 +242,14 @@ def _one_pass_settings(options: dict[str, Any]) -> Settings:
     )
 
 
-def _shares(row_totals: Tensor, label_totals: Tensor, steps: int, plan: Plan) -> Weights:
-    rows = rates.shares_of_totals(row_totals, steps, plan.lr).float()
-    pairs = rates.shares(rates.pair_totals(label_totals) / steps, plan.lr).float()
-    return Weights(rows, pairs) if plan.damping else Weights(rows.fill_(1), pairs.fill_(1))
+def _settling(counts: Tensor, earlier: Tensor) -> Tensor:
+    """One pass can't end at a low rate, so each weight's falls as its own evidence grows.
+
+    A model file holds no counts. They are guessed for a model that had seen `earlier` times as much
+    data as was counted, leaving out the one occurrence that even the rarest attribute has here.
+    """
+    counts = counts + earlier * (counts - 1).clamp_(min=0)
+    return (1 + counts / _SETTLING_COUNT).rsqrt_().clamp_(min=_LEAST_SHARE)
 
 
 def _likely_words(columns: list[Column]) -> list[int]:

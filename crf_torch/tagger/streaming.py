@@ -36,13 +36,14 @@ _FAILURES = (ValueError, OSError, MemoryError, ArithmeticError, RuntimeError)
 class StreamResult:
     sequences: int
     tokens: int
+    weights: int
     objective: float  # each sequence's negative log-likelihood just before its step, summed
     seconds: float
     dev: Scores | None
     signal: int | None  # that stopped the stream
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("objective", "seconds", "sequences", "tokens")
+        names = ("objective", "seconds", "sequences", "tokens", "weights")
         result = {"epochs": 1} | {name: getattr(self, name) for name in names}
         return result | ({"dev": self.dev.to_dict()} if self.dev else {})
 
@@ -117,18 +118,18 @@ class _Run:
         learner, seconds = self._learner, time.perf_counter() - self._began
         if stopped_by is not None and (learner.sequences == 0 or learner.is_empty):
             self._say("stopped before anything was learnt; nothing was saved")
-            return StreamResult(0, 0, 0.0, seconds, None, stopped_by)
+            return StreamResult(0, 0, 0, 0.0, seconds, None, stopped_by)
         if learner.sequences == 0:
             raise ValueError(f"{_NAME} has no tokens to train on")
-        scores = self._score(learner)
+        scores, weights = self._score(learner), learner.pipeline().crf.num_weights
         save_model(learner.pipeline(), self._output)
         if self._saved_sequences:
             Path(self._partial).unlink(missing_ok=True)
         self._say(_describe(learner, learner.loss / learner.tokens, scores))
         how = "trained in" if stopped_by is None else "stopped after"
-        self._say(f"{how} {seconds:.1f} s; saved {self._output}")
+        self._say(f"{how} {seconds:.1f} s, with {weights:,} weights; saved {self._output}")
         return StreamResult(
-            learner.sequences, learner.tokens, learner.loss, seconds, scores, stopped_by
+            learner.sequences, learner.tokens, weights, learner.loss, seconds, scores, stopped_by
         )
 
     def rescue(self, error: Exception) -> None:

@@ -35,20 +35,22 @@ class TableStore:
         self.count, self._initial = values.shape[1], initial
         self._values = with_room(values, 1, axis=1)
 
-    def read(self, rows: Indices, labels: int, wanted: None = None) -> tuple[None, Planes]:
+    def read(
+        self, rows: Indices, labels: int, wanted: Pattern | None = None
+    ) -> tuple[None, Planes]:
         values = self._with_labels(self._values.take(rows, axis=1, mode="clip"), labels)
         new = rows >= self.count
         values[0, new], values[1:, new] = self._initial, 0
         return None, values
 
-    def reserve(self, rows: Indices, pattern: None, values: Planes) -> None:
+    def reserve(self, rows: Indices, pattern: Pattern | None, values: Planes) -> None:
         count, (planes, room, labels) = _count_with(rows, self.count), self._values.shape
         if count > room or values.shape[2] > labels:
             _require_room(planes * count * values.shape[2])
             wider = self._with_labels(self._values, max(labels, values.shape[2]))
             self._values = with_room(wider, count, axis=1)
 
-    def write(self, rows: Indices, pattern: None, values: Planes) -> None:
+    def write(self, rows: Indices, pattern: Pattern | None, values: Planes) -> None:
         self._values[:, rows, : values.shape[2]] = values
         self.count = _count_with(rows, self.count)
 
@@ -97,14 +99,16 @@ class RaggedStore:
             plane[places.numpy()] = source
         return pattern, values
 
-    def reserve(self, rows: Indices, pattern: Pattern, values: Planes) -> None:
+    def reserve(self, rows: Indices, pattern: Pattern | None, values: Planes) -> None:
+        assert pattern is not None
         self._runs = with_room(self._runs, _count_with(rows, self.count), axis=1)
         lengths = np.diff(pattern.offsets.numpy())
         moving = int(lengths[lengths > self._runs_of(rows)[1]].sum())
         if self._end + moving > len(self._columns):
             self._repack(moving)
 
-    def write(self, rows: Indices, pattern: Pattern, values: Planes) -> None:
+    def write(self, rows: Indices, pattern: Pattern | None, values: Planes) -> None:
+        assert pattern is not None
         starts, before = self._runs_of(rows)
         lengths = np.diff(pattern.offsets.numpy())
         moves = lengths > before

@@ -60,6 +60,7 @@ def test_the_result_counts_the_stream_and_scores_the_dev_data(train):
         "seconds": 0,
         "sequences": 70,
         "tokens": LINES - 70,
+        "weights": 3 * learner.attributes + 9,
         "dev": load_model(model, CPU).evaluate(dev).to_dict(),
     }
     assert lines[0].startswith("8 sequences") and "dev F1" in lines[-2]
