@@ -26,8 +26,8 @@ from measure import format_bytes, format_ratio, format_seconds, print_table
 from seqeval.metrics import f1_score
 
 from crf_torch import Tagger
-from crf_torch.data.columns import read_columns
 from crf_torch.data.expansion import collect_attributes
+from crf_torch.data.formats import read_corpus
 from crf_torch.data.presets import resolve_template
 
 PARTS = ("epoch", "tagging", "presets", "process", "copies")
@@ -108,9 +108,7 @@ class Benchmark:
         return f1_score([[token[-1] for token in each] for each in self.test_sentences], found)
 
     def check_same_features(self) -> None:
-        _, dictionary = collect_attributes(
-            resolve_template("conll2000", 2), read_columns(self.test)
-        )
+        _, dictionary = collect_attributes(resolve_template("conll2000", 2), read_corpus(self.test))
         sentences = map(crfsuite_peer.features, self.test_sentences)
         theirs = {attribute for tokens in sentences for token in tokens for attribute in token}
         if theirs != set(dictionary.tolist()):
@@ -131,7 +129,7 @@ class Benchmark:
 
         # The chain takes 6 K^2 flops a token; each of the 19 attributes adds K, and then 2 K.
         labels = len(self.taggers[0].labels)
-        flops = read_columns(self.train).tokens * labels * (6 * labels + 3 * 19)
+        flops = read_corpus(self.train).tokens * labels * (6 * labels + 3 * 19)
         rate, rows = measure.matmul_rate(self.device), []
         for name, taggers in runs.items():
             seconds = statistics.median(map(epoch_seconds, taggers))

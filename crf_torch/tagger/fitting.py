@@ -47,7 +47,9 @@ class Fitting:
             pipeline, self._batch, self._tags = build_shard(corpus, recipe, workers)
         else:
             pipeline, self._batch, self._tags = recipe.build(corpus)
-        self.pipeline = pipeline = replace(pipeline, settings=recipe.settings.given())
+        seen = pipeline.sequences_seen + corpus.sequences  # a later stream's rate follows it
+        pipeline = replace(pipeline, settings=recipe.settings.given(), sequences_seen=seen)
+        self.pipeline = pipeline
 
         self._scorer, self._dev = None, []
         with workers.together():

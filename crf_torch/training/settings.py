@@ -105,7 +105,7 @@ class Settings:
             return Plan(optimizer, self.epochs, l2, self.l1 or 0.0)
         defaults = _DEFAULTS[optimizer][device.type != "cpu"]
         if sequences is None:
-            epochs, schedule = None, self.schedule or "inverse"
+            epochs, schedule = None, self.schedule or "constant"
             batch_size = self.batch_size or defaults.batch_size
         else:
             epochs, schedule = self.epochs or defaults.epochs, self.schedule or "linear"

@@ -8,26 +8,74 @@ import torch
 from safetensors.numpy import load_file
 
 from crf_torch import Tagger
+from crf_torch.cli import main
+from crf_torch.data.presets import PRESETS
+from crf_torch.tagger.options import CHOICES
+from crf_torch.training.rates import SCHEDULES
 
 
-def test_train_gives_the_taggers_model_from_a_file_gzip_or_standard_input(run):
+def test_train_gives_the_taggers_model_from_a_file_or_gzip(run):
     data = Path("train.txt").read_bytes()
     Path("train.gz").write_bytes(gzip.compress(data.decode().encode("utf-16")))
-    for source in ("train.txt", "train.gz --encoding utf-16", "-"):
-        result = run(f"train {source} -o new", input=data)
+    for source in ("train.txt", "train.gz --encoding utf-16"):
+        result = run(f"train {source} -o new")
         assert (result.exit_code, result.stdout) == (0, "")
         assert "100 sequences" in result.stderr and "saved new" in result.stderr
         assert Path("new").read_bytes() == Path("model").read_bytes()
 
 
-def test_train_passes_on_every_option(run):
-    Path("template").write_text("U:%x[0,0]\nB\n")
-    options = "--epochs 2 --batch-size 3 --lr 0.05 --l2 0.5 --seed 4 --threads 1"
-    run(f"train train.txt -o new --template template {options}")
-    assert torch.get_num_threads() == 1
-    tagger = Tagger("template", epochs=2, batch_size=3, lr=0.05, l2=0.5, seed=4)
-    tagger.fit("train.txt").save("model")
+@pytest.mark.parametrize(
+    "option", ["--epochs 2", "--optimizer lbfgs", "--schedule linear", "--min-frequency 2"]
+)
+def test_standard_input_is_read_whole_if_an_option_needs_that(run, option):
+    data = Path("test.txt").read_bytes()
+    run(f"train test.txt -o model {option}")
+    assert "reading all of standard input first" in run(f"train - -o new {option}", data).stderr
     assert Path("new").read_bytes() == Path("model").read_bytes()
+
+
+def test_otherwise_it_is_one_pass_that_may_continue_a_model(run):
+    result = run("train - -o model --init model --json", "1999 B-YEAR\n")
+    assert json.loads(result.stdout)["epochs"] == 1 and "reading all" not in result.stderr
+    tagger = Tagger.load("model")
+    assert "B-YEAR" in tagger.labels and tagger.evaluate("test.txt").f1 > 0.8
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "inverse", "batch_size": 3, "lr": 0.05, "l2": 0.5, "seed": 4},
+        {"optimizer": "smd", "meta_lr": 0.1, "trace_decay": 0.5, "damping": True},
+        {"l1": 0.1, "weights": "observed", "init_weight": 0.05, "min_frequency": 2},
+        {"format": "attributes", "edges": True},
+    ],
+)
+def test_train_passes_on_every_option(run, options):
+    Path("template").write_text("U:%x[0,0]\nB\n")
+    Path("data").write_text("X a\nY b\n\nY b\nX c\nX a\n\n" * 3)
+    options = options | {"epochs": 2} | ({} if "format" in options else {"template": "template"})
+    flags = [
+        f"--{name.replace('_', '-')} {'' if value is True else value}"
+        for name, value in options.items()
+    ]
+    run(f"train data -o new --threads 1 {' '.join(flags)}")
+    assert torch.get_num_threads() == 1
+    Tagger(**options).fit("data").save("model")
+    assert Path("new").read_bytes() == Path("model").read_bytes()
+
+
+def test_init_continues_a_model_in_its_own_format(run):
+    run("train - -o start --format attributes --epochs 9", "X a\nY b\n")
+    Path("more.txt").write_text("Z c\n")
+    assert "3 labels, 3 attributes, 18 weights" in run("train more.txt -o new --init start").stderr
+    assert Tagger.load("new").tag([[["b"]], [["c"]]]) == [["Y"], ["Z"]]
+
+
+def test_help_offers_the_choices_that_the_library_has():
+    options = {option.name: option for option in main.commands["train"].params}
+    for name, choices in (CHOICES | {"schedule": SCHEDULES}).items():
+        assert list(options[name].type.choices) == list(choices)
+    assert all(preset in options["template"].help for preset in PRESETS)
 
 
 def test_the_objective_is_that_of_the_saved_model(run):
@@ -38,7 +86,11 @@ def test_the_objective_is_that_of_the_saved_model(run):
     penalty = 0.5 * sum(w * w for row in weights for w in row)
     report = json.loads(result.stdout)
     assert report.pop("seconds") > 0
-    assert report == {"epochs": 7, "objective": pytest.approx(loss + penalty, rel=1e-5)}
+    assert report == {
+        "epochs": 7,
+        "weights": 4,
+        "objective": pytest.approx(loss + penalty, rel=1e-5),
+    }
 
 
 def test_dev_scores_each_epoch_and_saves_the_best(run):
@@ -100,11 +152,17 @@ def test_demo_says_that_it_is_generated_and_writes_nothing(run, folder):
         ("train - -o model --dev -", "", "Only one input"),
         ("train train.txt -o model --dev -", "a b X\n", "3 columns, but scoring needs 2"),
         ("train train.txt -o model --template -", "\x1b]0;x\n", "not '\\x1b]0;x'"),
-        ("train train.txt -o model --template -", "U\nB:%x[0,0]", "line 2: B lines with macros"),
-        ("train train.txt -o model --template nope", "", "the presets are default and conll2000"),
+        ("train train.txt -o model --template nope", "", "the presets are default, conll2000"),
         ("train train.txt -o model --device cuda:99", "", "cuda:99 isn't available"),
         ("train train.txt -o model --l2 -1", "", "l2"),
         ("train train.txt -o model --lr 1e38 --l2 0", "", "training diverged"),
+        ("train train.txt -o model --lr 100 --no-damping --batch-size 50", "", "diverged"),
+        ("train train.txt -o model --optimizer lbfgs --lr 1", "", "can't use lr (--lr)"),
+        ("train train.txt -o model --edges", "", "edges is for the attributes format"),
+        ("train train.txt -o model --init test.txt", "", "test.txt is not a crf-torch model"),
+        ("train train.txt -o model --init model --weights observed", "", "that can't change"),
+        ("train train.txt -o model --save-every 5", "", "for one pass over standard input"),
+        ("train - -o model --resume", "a X\n", "a stream can't be read again"),
         ("train train.txt -o model --epochs 0", "", "See 'crf-torch train --help'"),
         ("train train.txt", "", "Missing option '-o'"),
         ("train absent.txt -o nowhere/model", "", "nowhere/model: can't write in the folder"),
@@ -138,8 +196,8 @@ def test_a_mistake_ends_in_one_line_and_changes_no_file(run, folder, line, input
 
 
 def test_a_warning_is_one_line(run):
-    result = run("train - -o new --epochs 1", "a X\n" * 1001)
-    assert result.stderr.startswith("warning: standard input is one sequence of 1,001 tokens")
+    result = run("train - -o new --epochs 2", "a X\n" * 1001)
+    assert "\nwarning: standard input is one sequence of 1,001 tokens" in result.stderr
 
 
 def test_scoring_o_by_token_warns_once(run):

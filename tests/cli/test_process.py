@@ -53,15 +53,36 @@ def test_a_closed_pipe_ends_quietly():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
-def test_ctrl_c_keeps_the_old_model(folder):
+def stop_after_a_checkpoint(line, number):
+    process = start(line)
+    assert any(
+        row.startswith(b"epoch") and Path("model.checkpoint").exists() for row in process.stderr
+    )
+    process.send_signal(number)
+    return process.communicate()[1], process.returncode
+
+
+def test_ctrl_c_keeps_the_old_model_and_a_checkpoint(folder):
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    process = start("train train.txt -o model --epochs 100000")
-    assert any(line.startswith(b"epoch 2/") for line in process.stderr)
-    process.send_signal(signal.SIGINT)
-    _, errors = process.communicate()
-    assert process.returncode == 130
-    assert errors.endswith(b"interrupted\n") and b"Traceback" not in errors
+    errors, status = stop_after_a_checkpoint(
+        "train train.txt -o model --epochs 99999", signal.SIGINT
+    )
+    assert status == 130 and b"Traceback" not in errors
+    assert errors.endswith(b"add --resume to continue from it\ninterrupted\n")
+    Path("model.checkpoint").unlink()
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_run_resumes_to_the_same_bytes(run, folder, number):
+    line = "train train.txt -o model --epochs 300 --dev test.txt --batch-size 25"
+    run(line)
+    expected = {path: path.read_bytes() for path in folder.iterdir()}
+    Path("model").unlink()
+    assert stop_after_a_checkpoint(line, number)[1] == -number
+    assert "resuming after epoch" in run(f"{line} --resume").stderr
+    assert {path: path.read_bytes() for path in folder.iterdir()} == expected
 
 
 def test_ctrl_c_counts_even_if_importing_torch_would_swallow_it():

@@ -209,7 +209,7 @@ def test_use_before_fitting(tmp_path):
         (lambda t: Tagger(epochs=0), "epochs"),
         (lambda t: Tagger(weights="some"), "weights must be all or observed"),
         (lambda t: Tagger().fit([[("a", "X")]], resume=True), "path of the checkpoint"),
-        (lambda t: Tagger("U").fit([[("a", "X")]], init=t), "not the initial model's"),
+        (lambda t: Tagger("U:%x[0,0]").fit([[("a", "X")]], init=t), "not the initial model's"),
         (lambda t: Tagger(weights="observed").fit([[("a", "X")]], init=t), "initial model it is"),
         (lambda t: Tagger().fit([[("a", "X")]], init=Tagger()), "no model yet"),
         (lambda t: Tagger(lr=float("nan")), "lr"),
