@@ -14,6 +14,9 @@ from crf_torch import CRF, optim
 from tests.sparse.corpora import assert_close, random_scores
 
 WORDS = torch.tensor([[1, 4, 0, 0], [2, 3, 3, 5], [5, 1, 2, 0]])
+NEEDS_CHECKPOINT_TANGENTS = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="older checkpoints lack forward mode"
+)
 
 
 def seeded(make):
@@ -132,7 +135,7 @@ def assert_follows_the_recurrence(model, twin, dtype):
         (Transformer, {}),
         (Transformer, {"sparse": True}),
         (Convolution, {"gated": True}),
-        (Convolution, {"checkpointed": True}),
+        pytest.param(Convolution, {"checkpointed": True}, marks=NEEDS_CHECKPOINT_TANGENTS),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
