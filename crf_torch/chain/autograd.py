@@ -1,98 +1,57 @@
-"""The native operators as autograd Functions.
+"""The native operators as Functions for ordinary autograd, where each microsecond counts.
 
-The kernels give values and first derivatives. Any derivative beyond those is taken from the
-reference, so that none is ever silently zero.
+They leave forward mode and torch.func to derivatives.py, and so any backward that is not plain.
+Each takes the chain's scores as arguments of their own, for autograd to see.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from crf_torch.chain import reference
+from crf_torch.chain import derivatives, modes, reference
+from crf_torch.chain.call import ALL_GRADIENTS, EMISSION_GRADIENT, VALUES_ONLY, Call
 from crf_torch.chain.inputs import Chain
-
-# What the forward_backward operator is asked for.
-VALUES_ONLY, EMISSION_GRADIENT, ALL_GRADIENTS = range(3)
+from crf_torch.chain.modes import Tensors
 
 # An upstream gradient is batched under torch.autograd.grad(is_grads_batched=True).
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
-_Gradients = tuple[Tensor | None, ...]
-
-
-class Objective(NamedTuple):
-    """factor * (log-likelihood with tags, log Z without), for each sequence or summed."""
-
-    tags: Tensor | None
-    factor: float
-    reduce: bool
-
-    def by_reference(self, chain: Chain) -> Tensor:
-        if self.tags is None:
-            values = reference.log_partition(chain)
-        else:
-            values = reference.log_likelihood(chain, self.tags)
-        return (values.sum() if self.reduce else values) * self.factor + 0.0  # + 0.0: never -0
-
 
 class Value(torch.autograd.Function):
-    """An Objective. A summed one gets its gradient in the same call, for backward to scale.
+    """A Call's values. A sum gets its gradient in the same call, for backward to scale.
 
     One value a sequence has weights that only backward knows, so there the kernels run again.
-    Each Function takes the chain, and then its scores once more, for autograd to see.
     """
 
     @staticmethod
-    def forward(ctx: Any, operators: Any, objective: Objective, chain: Chain, *_: Any) -> Tensor:
-        tags, factor, reduce = objective
-        ctx.wanted = ALL_GRADIENTS if any(ctx.needs_input_grad[4:]) else EMISSION_GRADIENT
-        value, *gradients = operators.forward_backward.default(
-            *chain, tags, None, factor, reduce, ctx.wanted if reduce else VALUES_ONLY
+    def forward(ctx: Any, call: Call, chain: Chain, tags: Tensor | None, *_: Any) -> Tensor:
+        call.wanted = ALL_GRADIENTS if any(ctx.needs_input_grad[4:]) else EMISSION_GRADIENT
+        value, *gradients = call.operators.forward_backward.default(
+            *chain,
+            tags,
+            None,
+            call.factor,
+            call.reduce,
+            call.wanted if call.reduce else VALUES_ONLY,
         )
-        ctx.gradients = gradients if reduce else None
-        ctx.settings = operators, factor, reduce, chain.time_major
+        ctx.call, ctx.gradients = call, gradients if call.reduce else None
         ctx.save_for_backward(*chain[:6], tags)
         return value
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> _Gradients:
+    def backward(ctx: Any, upstream: Tensor) -> Tensors:
         # Handing the tensors over spares autograd a copy; a second backward computes them anew.
         gradients, ctx.gradients = ctx.gradients, None
-        operators, factor, reduce, time_major = ctx.settings
-        plain = not (needs_reference() or torch.is_grad_enabled() or _is_batched(upstream))
-        if plain and gradients is not None:
-            operators.scale_.default(upstream, *gradients)
-            return None, None, None, *gradients
-
-        *inputs, tags = ctx.saved_tensors
-        chain = Chain._make((*inputs, time_major))
-        if plain:
-            weights = upstream.expand(chain.sequences)
-            _, *gradients = operators.forward_backward.default(
-                *chain, tags, weights, factor, False, ctx.wanted
-            )
+        if not modes.is_plain() or torch.is_grad_enabled() or _is_batched(upstream):
+            gradients = derivatives.gradients(ctx.call, ctx.saved_tensors, upstream)
+        elif gradients is None:
+            gradients = ctx.call.plain(ctx.saved_tensors, upstream)[1:]
         else:
-            gradients = _pull_back(Objective(tags, factor, reduce).by_reference, chain, upstream)
+            ctx.call.operators.scale_.default(upstream, *gradients)
         return None, None, None, *gradients
-
-
-class Marginals(torch.autograd.Function):
-    """The gradient of log Z with respect to the emissions."""
-
-    @staticmethod
-    def forward(ctx: Any, operators: Any, chain: Chain, *_: Any) -> Tensor:
-        ctx.time_major = chain.time_major
-        ctx.save_for_backward(*chain[:6])
-        return native_marginals(operators, chain)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> _Gradients:
-        chain = Chain._make((*ctx.saved_tensors, ctx.time_major))
-        return None, None, *_pull_back(reference.marginals, chain, upstream)
 
 
 class Viterbi(torch.autograd.Function):
@@ -106,35 +65,22 @@ class Viterbi(torch.autograd.Function):
         return tags, scores
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor, upstream: Tensor) -> _Gradients:
+    def backward(ctx: Any, _: Tensor, upstream: Tensor) -> Tensors:
         *inputs, tags = ctx.saved_tensors
-        chain = Chain._make((*inputs, ctx.time_major))
-        return None, None, *_pull_back(lambda c: reference.path_score(c, tags), chain, upstream)
+
+        def path_score(*scores: Tensor | None) -> Tensors:
+            return [reference.path_score(Chain._make((*scores, *inputs[4:], ctx.time_major)), tags)]
+
+        return None, None, *modes.pull_back(path_score, inputs[:4], [upstream])
 
 
-def native_marginals(operators: Any, chain: Chain) -> Tensor:
-    return operators.forward_backward.default(*chain, None, None, 1.0, False, EMISSION_GRADIENT)[1]
+class BestTags(torch.autograd.Function):
+    """The tags alone, of detached scores. A Function is how torch.func unwraps its tensors."""
 
+    @staticmethod
+    def forward(operators: Any, time_major: bool, *tensors: Tensor | None) -> Tensor:
+        return operators.viterbi.default(*tensors, time_major)[0]
 
-def needs_reference() -> bool:
-    """Whether forward-mode AD or a torch.func transform is active: kernels would drop tangents."""
-    return (
-        torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    )
-
-
-def _pull_back(
-    function: Callable[[Chain], Tensor], chain: Chain, upstream: Tensor
-) -> Sequence[Tensor | None]:
-    """The gradients of function(chain) . upstream for the four scores."""
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views keep the gradients apart where one tensor serves as two of the scores.
-        scores = [None if each is None else each.view_as(each) for each in chain.scores]
-        output = function(Chain._make((*scores, *chain[4:])))
-    sources = [each for each in scores if each is not None and each.requires_grad]
-    found = torch.autograd.grad(
-        output, sources, upstream, create_graph=differentiable, materialize_grads=True
-    )
-    gradients = iter(found)
-    return [next(gradients) if each is not None and each.requires_grad else None for each in scores]
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)

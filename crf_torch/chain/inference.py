@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from crf_torch import _native
-from crf_torch.chain import autograd, reference
-from crf_torch.chain.autograd import Objective
+from crf_torch.chain import autograd, derivatives, modes, reference
+from crf_torch.chain.call import EMISSION_GRADIENT, VALUES_ONLY, Call
 from crf_torch.chain.inputs import (
     Chain,
     Paths,
@@ -43,7 +43,7 @@ def _outside_compiled_graphs(
 
 @_outside_compiled_graphs
 def log_partition(chain: Chain) -> Tensor:
-    return _evaluate(checked(chain), Objective(None, 1.0, False))
+    return _evaluate(checked(chain), None, 1.0, False)
 
 
 @_outside_compiled_graphs
@@ -64,7 +64,7 @@ def log_likelihood(
     factor = -1.0 if negate else 1.0
     if reduction == "mean":
         factor /= max(chain.sequences, 1)
-    value = _evaluate(chain, Objective(tags, factor, reduction != "none"))
+    value = _evaluate(chain, tags, factor, reduction != "none")
     if reduction == "token_mean":
         return value / live_positions(chain, tags).sum().clamp(min=1)
     return value
@@ -76,9 +76,10 @@ def marginals(chain: Chain) -> Tensor:
     operators = _operators(chain)
     if operators is None:
         return reference.marginals(chain)
-    if _records_gradients(chain):
-        return autograd.Marginals.apply(operators, chain, *chain.scores)
-    return autograd.native_marginals(operators, chain)
+    call, inputs = Call(operators, chain.time_major, wanted=EMISSION_GRADIENT), (*chain[:6], None)
+    if modes.is_plain() and not _records_gradients(chain):
+        return call.plain(inputs, None)[1]
+    return cast(Tensor, derivatives.gradients(call, inputs, None)[0])
 
 
 @_outside_compiled_graphs
@@ -87,6 +88,9 @@ def viterbi(chain: Chain) -> Paths:
     operators = _operators(chain)
     if operators is None:
         return reference.viterbi(chain)
+    if not modes.is_plain():  # given its tags, a score is a sum that PyTorch can differentiate
+        tags = best_tags(chain)
+        return Paths(tags, reference.path_score(chain, tags))
     if _records_gradients(chain):
         return Paths(*autograd.Viterbi.apply(operators, chain, *chain.scores))
     return Paths(*operators.viterbi.default(*chain))
@@ -97,22 +101,25 @@ def best_tags(chain: Chain) -> Tensor:
     """The tags of `viterbi`, with nothing recorded for autograd."""
     chain = checked(chain)
     operators = _operators(chain)
-    if operators is None:
-        with torch.no_grad():
-            return reference.viterbi(chain).tags
-    return operators.viterbi.default(*chain)[0]
+    if operators is not None and modes.is_plain():
+        return operators.viterbi.default(*chain)[0]
+    tensors = [None if each is None else each.detach() for each in chain[:6]]
+    if operators is None or modes.beyond_kernels(tensors):
+        return reference.viterbi(Chain._make((*tensors, chain.time_major))).tags
+    return autograd.BestTags.apply(operators, chain.time_major, *tensors)
 
 
-def _evaluate(chain: Chain, objective: Objective) -> Tensor:
+def _evaluate(chain: Chain, tags: Tensor | None, factor: float, reduce: bool) -> Tensor:
+    """factor * (log-likelihood with tags, log Z without), for each sequence or summed."""
     operators = _operators(chain)
+    call = Call(operators, chain.time_major, factor, reduce)
     if operators is None:
-        return objective.by_reference(chain)
+        return call.reference_values((*chain[:6], tags))
+    if not modes.is_plain():
+        return derivatives.values(call, (*chain[:6], tags))
     if _records_gradients(chain):
-        return autograd.Value.apply(operators, objective, chain, *chain.scores)
-    tags, factor, reduce = objective
-    return operators.forward_backward.default(
-        *chain, tags, None, factor, reduce, autograd.VALUES_ONLY
-    )[0]
+        return autograd.Value.apply(call, chain, tags, *chain.scores)
+    return operators.forward_backward.default(*chain, tags, None, factor, reduce, VALUES_ONLY)[0]
 
 
 def _operators(chain: Chain) -> Any:
@@ -120,7 +127,7 @@ def _operators(chain: Chain) -> Any:
 
     A traced operator would hide its gradient from torch.jit, so a trace records the reference.
     """
-    if autograd.needs_reference() or torch._C._is_tracing():
+    if torch._C._is_tracing():
         return None
     return _native.operators("chain", chain.emissions.device)
 

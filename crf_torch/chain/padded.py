@@ -39,14 +39,14 @@ class Padded:
                 states = states + torch.where((rank == place)[:, :, None], scores.to(working), 0)
         usable = states < math.inf
         self.invalid = (self.live & ~usable.all(2)).any(1)  # [B]
-        self.states = torch.where(self.live[:, :, None] & usable, states, 0)
+        self.states = torch.where(self.live[:, :, None] & usable, _with_constant_bars(states), 0)
 
         transitions = chain.transitions.to(working)
         if transitions.ndim == 3:  # packed: matrix t enters token t
             transitions = self._pad(transitions)[:, 1:]
         usable = transitions < math.inf
         self.invalid = self.invalid | (self.follows[:, 1:] & ~usable.all(-1).all(-1)).any(1)
-        self.transitions = torch.where(usable, transitions, 0)
+        self.transitions = torch.where(usable, _with_constant_bars(transitions), 0)
         self.states = self.states + transitions[..., :0].sum()  # a gradient even at length 1
 
         if tags is not None:
@@ -84,6 +84,11 @@ class Padded:
         if padded.shape[1] > 0:
             return padded
         return torch.cat([padded, padded.new_zeros(len(padded), 1, *padded.shape[2:])], 1)
+
+
+def _with_constant_bars(scores: Tensor) -> Tensor:
+    """A score of -inf loses its tangent, which for log p at p = 0 is not finite."""
+    return torch.where(scores == -math.inf, -math.inf, scores)
 
 
 def _occupied(offsets: Tensor, tokens: int) -> Tensor:

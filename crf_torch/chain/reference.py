@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, check_tag_range, live_positions
+from crf_torch.chain.modes import is_transformed
 from crf_torch.chain.padded import Padded
 
 
@@ -21,7 +22,7 @@ def log_partition(chain: Chain) -> Tensor:
 
 
 def log_likelihood(chain: Chain, tags: Tensor) -> Tensor:
-    if tags.is_cpu and not torch._C._are_functorch_transforms_active():
+    if tags.is_cpu and not is_transformed():
         check_tag_range(chain, tags)
     batch = Padded(chain._replace(mask=live_positions(chain, tags)), tags)
     gold, log_z = _gold_score(batch), _forward(batch)[1]

@@ -29,10 +29,10 @@ def _strided(tensor):
 class Inputs:
     """A problem on a device in one layout, derived from batch-first leaves."""
 
-    def __init__(self, problem, device, layout="batch_first"):
+    def __init__(self, problem, device, layout="batch_first", seed=lambda name, leaf: leaf):
         self.layout, self.device, self.live = layout, device, problem.live.to(device)
         self.leaves = {
-            name: score.to(device, copy=True).requires_grad_()
+            name: seed(name, score.to(device, copy=True).requires_grad_())
             for name, score in problem.scores.items()
         }
         fields = dict(self.leaves)

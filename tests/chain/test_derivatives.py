@@ -1,13 +1,23 @@
-"""Each way of differentiating gives the right answer or raises. None gives silent zeros."""
+"""Each way of differentiating gives the right answer, and up to second order from the kernels."""
 
+import gc
 import itertools
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
 
+from crf_torch import CRF, _native
 from crf_torch import functional as F
+from crf_torch.chain import inference, reference
+from crf_torch.chain.call import Call
+
+from . import contract
+from .contract import Inputs, kernels_only
+from .problems import SCORES, random_problem
 
 # Forward mode in stock PyTorch loads its own scripted helpers.
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
@@ -41,12 +51,15 @@ def enumerated(operation, x):
             "marginals": ((scores - log_z).exp()[:, None, None] * uses).sum(0),
             "viterbi": scores.max(),
         }
-        rows.append(results[operation])
-    return torch.stack(rows)
+        rows.append(results["log_likelihood" if operation == "loss" else operation])
+    return torch.stack(rows).sum() / -2 if operation == "loss" else torch.stack(rows)
 
 
 def run(operation, emissions, *others):
     mask, tags = (torch.tensor(values, device=emissions.device) for values in (MASK, TAGS))
+    if operation == "loss":
+        chain = inference.Chain(emissions, *others, mask)
+        return inference.log_likelihood(chain, tags, "mean", negate=True)
     if operation == "log_likelihood":
         return F.log_likelihood(emissions, tags, *others, mask)
     result = getattr(F, operation)(emissions, *others, mask)
@@ -85,28 +98,122 @@ def dual_numbers_over_reverse(f, x, v):
         return forward_ad.unpack_dual(torch.autograd.grad(f(dual), dual)[0]).tangent
 
 
+def dual_numbers_over_two_reverses(f, x, v):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.clone().requires_grad_(), v)
+        (gradient,) = torch.autograd.grad(f(dual), dual, create_graph=True)
+        return forward_ad.unpack_dual(torch.autograd.grad(gradient @ v, dual)[0]).tangent
+
+
+def reverse_over_dual_numbers(f, x, v):
+    x, v = x.clone().requires_grad_(), v.clone().requires_grad_()
+    return torch.stack(torch.autograd.grad(dual_numbers(f, x, v), (x, v)))
+
+
+def reverse_over_dual_over_reverse(f, x, v):
+    x = x.clone().requires_grad_()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, v)
+        (gradient,) = torch.autograd.grad(f(dual), dual, create_graph=True)
+        product = forward_ad.unpack_dual(gradient).tangent
+    return torch.autograd.grad(product @ v, x)[0]
+
+
+def dual_upstream_alone(f, x, v):
+    x = x.clone().requires_grad_()
+    value = f(x)
+    with forward_ad.dual_level():
+        (gradient,) = torch.autograd.grad(value, x, forward_ad.make_dual(v[0].clone(), v[1]))
+        return forward_ad.unpack_dual(gradient).tangent
+
+
+def backward_after_the_level(f, x, v):
+    x = x.clone().requires_grad_()
+    with forward_ad.dual_level():
+        value = f(forward_ad.make_dual(x, v))
+    with forward_ad.dual_level():
+        gradient, tangent = forward_ad.unpack_dual(torch.autograd.grad(value, x)[0])
+        return gradient if tangent is None else gradient + tangent
+
+
+def backward_twice_in_the_level(f, x, v):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.clone().requires_grad_(), v)
+        value = f(dual)
+        found = [torch.autograd.grad(value, dual, retain_graph=True)[0] for _ in range(2)]
+        return torch.stack([part for each in found for part in forward_ad.unpack_dual(each)])
+
+
+def batched_upstream(f, x, v):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(f(x), x, v[:2], is_grads_batched=True)[0]
+
+
 def along(f, v):
     return lambda x: func.jvp(f, (x,), (v,))[1]
 
 
-MODES = {
-    "second": reverse_mode(2),
-    "third": reverse_mode(3),
+def slope(f, v):
+    return lambda x: func.grad(f)(x) @ v
+
+
+FIRST_ORDER = {
     "dual": dual_numbers,
     "dual_no_grad": dual_numbers_without_grad,
-    "dual_over_reverse": dual_numbers_over_reverse,
+    "after_the_level": backward_after_the_level,
     "grad": lambda f, x, v: func.grad(f)(x),
-    "jacrev": lambda f, x, v: func.jacrev(f)(x),
+    "vjp": lambda f, x, v: func.vjp(f, x)[1](v[0])[0],
     "jvp": lambda f, x, v: along(f, v)(x),
+}
+SECOND_ORDER = {
+    "second": reverse_mode(2),
+    "dual_upstream": dual_upstream_alone,
+    "dual_over_reverse": dual_numbers_over_reverse,
+    "dual_over_reverse_twice": backward_twice_in_the_level,
+    "dual_over_grad": lambda f, x, v: dual_numbers(func.grad(f), x, v),
+    "reverse_over_dual": reverse_over_dual_numbers,
     "jvp_of_grad": lambda f, x, v: along(func.grad(f), v)(x),
-    "grad_of_grad": lambda f, x, v: func.grad(lambda y: func.grad(f)(y) @ v)(x),
+    "grad_of_grad": lambda f, x, v: func.grad(slope(f, v))(x),
     "grad_of_jvp": lambda f, x, v: func.grad(along(f, v))(x),
+}
+BY_REFERENCE = {
+    "third": reverse_mode(3),
+    "dual_over_two_reverses": dual_numbers_over_two_reverses,
+    "reverse_over_dual_over_reverse": reverse_over_dual_over_reverse,
     "jvp_of_jvp": lambda f, x, v: along(along(f, v), v)(x),
+    "jvp_of_grad_of_jvp": lambda f, x, v: along(func.grad(along(f, v)), v)(x),
+    "jvp_of_grad_of_grad": lambda f, x, v: along(func.grad(slope(f, v)), v)(x),
+    "grad_of_jvp_of_grad": lambda f, x, v: func.grad(along(slope(f, v), v))(x),
+    "grad_of_grad_of_jvp": lambda f, x, v: func.grad(slope(along(f, v), v))(x),
+    "jacrev": lambda f, x, v: func.jacrev(f)(x),
+    "jacfwd": lambda f, x, v: func.jacfwd(f)(x),
+    "hessian": lambda f, x, v: func.hessian(f)(x),
+    "jacrev_of_grad": lambda f, x, v: func.jacrev(func.grad(f))(x),
     "vmap": lambda f, x, v: func.vmap(f)(torch.stack([x, v])),
     "vmap_of_grad": lambda f, x, v: func.vmap(func.grad(f))(torch.stack([x, v])),
+    "batched_upstream": batched_upstream,
+    "batched_tangents": lambda f, x, v: torch.autograd.functional.jacobian(
+        f, x, vectorize=True, strategy="forward-mode"
+    ),
+    "batched_hessian": lambda f, x, v: torch.autograd.functional.hessian(f, x, vectorize=True),
+    "hvp_by_three_reverses": lambda f, x, v: torch.autograd.functional.hvp(f, x, v)[1],
 }
-MAY_REFUSE = ("third", "jvp_of_jvp")
-OPERATIONS = ["log_partition", "log_likelihood", "marginals", "viterbi"]
+MODES = FIRST_ORDER | SECOND_ORDER | BY_REFERENCE
+OPERATIONS = ["log_partition", "log_likelihood", "loss", "marginals", "viterbi"]
+
+# What goes to the reference is the same on every instruction set.
+one_instruction_set = pytest.mark.not_on("avx2", "baseline")
+
+
+@pytest.fixture
+def without_reference(backend, monkeypatch):
+    """Every loop of the reference over time fails, unless it is the backend."""
+
+    def fail(*_):
+        raise AssertionError("the reference ran")
+
+    if backend != "torch":
+        monkeypatch.setattr(reference.Padded, "advance", fail)
 
 
 def differentiate(mode, implementation, operation, device):
@@ -127,17 +234,20 @@ def test_first_derivatives(device, operation):
     assert_right(differentiate(reverse_mode(1), packaged, operation, device), expected)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@one_instruction_set
 @pytest.mark.parametrize("mode", MODES)
-def test_other_modes_are_right_or_refused(device, mode, operation):
-    expected = differentiate(MODES[mode], enumerated, operation, "cpu")
-    try:
-        actual = differentiate(MODES[mode], packaged, operation, device)
-    except RuntimeError:  # NotImplementedError is one.
-        if mode in MAY_REFUSE:
-            return
-        raise
-    assert_right(actual, expected)
+def test_every_mode_is_right(device, request, mode):
+    def check(operation):
+        expected = differentiate(MODES[mode], enumerated, operation, "cpu")
+        assert_right(differentiate(MODES[mode], packaged, operation, device), expected)
+
+    if mode in FIRST_ORDER:
+        request.getfixturevalue("without_reference")
+    check("marginals")  # a first derivative themselves
+    if mode in SECOND_ORDER:
+        request.getfixturevalue("without_reference")
+    for operation in ("log_partition", "log_likelihood", "loss", "viterbi"):
+        check(operation)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -149,3 +259,157 @@ def test_gradients_of_each_input_alone(device, operation):
         leaf = scores[index] = scores[index].clone().requires_grad_()
         run(operation, *scores).sin().sum().backward()
         assert_right(leaf.grad, gradient)
+
+
+@one_instruction_set
+@pytest.mark.parametrize("operation", ["log_partition", "loss", "marginals"])
+def test_a_tangent_on_each_input_alone(device, operation):
+    x, v = torch.randn(2, 24, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    for index in range(4):
+        alone = torch.cat([part.flatten() * (n == index) for n, part in enumerate(unflatten(v))])
+        gradient = func.grad(lambda y: enumerated(operation, y).sin().sum())
+        expected = unflatten(along(gradient, alone)(x))[3 - index]
+        scores = [part.clone() for part in unflatten(x.to(device))]
+        leaf = scores[3 - index].requires_grad_()
+        with forward_ad.dual_level():
+            scores[index] = forward_ad.make_dual(scores[index], unflatten(v.to(device))[index])
+            (found,) = torch.autograd.grad(run(operation, *scores).sin().sum(), leaf)
+            assert_right(forward_ad.unpack_dual(found).tangent, expected)
+
+
+@one_instruction_set
+@pytest.mark.parametrize("operation", ["log_partition", "log_likelihood", "loss"])
+def test_gradcheck_and_gradgradcheck(device, without_reference, operation):
+    x = torch.randn(24, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    scores = [part.clone().requires_grad_() for part in unflatten(x.to(device))]
+
+    def f(*scores):
+        return run(operation, *scores)
+
+    assert torch.autograd.gradcheck(f, scores, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(f, scores, check_fwd_over_rev=True, fast_mode=True)
+
+
+def dual_inputs(problem, device, layout):
+    """Inputs whose leaves carry the problem's directions. Call it in a dual level."""
+    tangents = problem.directions_with_junk(torch.float64)
+
+    def seed(name, leaf):
+        return forward_ad.make_dual(leaf, tangents[name].to(leaf))
+
+    return Inputs(problem, device, layout, seed)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "layout", "options"),
+    [
+        ("none", "packed", {"per_position": True}),
+        ("sum", "time_major", {}),
+        ("mean", "strided", {"per_position": True}),
+        ("token_mean", "batch_first", {"dtype": torch.float64}),
+    ],
+)
+def test_forward_over_reverse(device, without_reference, reduction, layout, options):
+    problem = random_problem(4, 5, 3, **options).along(SCORES)
+    count = {"mean": 4, "token_mean": int(problem.live.sum())}.get(reduction, 1)
+    weights = torch.full((4,), 1.5 / count, dtype=torch.float64)
+    with forward_ad.dual_level():
+        inputs = dual_inputs(problem, device, layout)
+        value = inference.log_likelihood(inputs.chain, inputs.tags, reduction)
+        found = inputs.gradients(value, torch.full(value.shape, 1.5))
+        slope = forward_ad.unpack_dual(value).tangent
+        products = {name: forward_ad.unpack_dual(each).tangent for name, each in found.items()}
+    slopes = problem.likelihood_tangents
+    contract.assert_close(
+        slope, slopes.sum() / count if value.dim() == 0 else slopes, 1e-5, "slope"
+    )
+    contract.assert_gradients(problem, found, problem.likelihood_gradients(weights), weights, "g")
+    contract.assert_gradients(problem, products, problem.hessian_products(-weights), weights, "Hv")
+
+
+@pytest.mark.parametrize("layout", ["time_major", "packed"])
+def test_tangents_of_marginals_among_bars(device, without_reference, layout):
+    problem = random_problem(7, 5, 3, barred=0.4, spare_gold=False).along(SCORES)
+    with forward_ad.dual_level():
+        inputs = dual_inputs(problem, device, layout)
+        marginals = inputs.padded(inference.marginals(inputs.chain), 0)
+        tangent = forward_ad.unpack_dual(marginals).tangent
+    expected = problem.hessian_products(torch.ones(7))["emissions"]
+    contract.assert_close(tangent, expected, 1e-5, "tangent of the marginals")
+
+
+@one_instruction_set
+def test_half_precision_emissions_with_tangents(device):
+    problem = random_problem(3, 5, 3)
+    problem = replace(problem, emissions=problem.emissions.bfloat16()).along(SCORES)
+    with forward_ad.dual_level():
+        inputs = dual_inputs(problem, device, "batch_first")
+        value = inference.log_likelihood(inputs.chain, inputs.tags, "sum")
+        found = inputs.gradients(value, torch.tensor(1.0))
+        products = {name: forward_ad.unpack_dual(each).tangent for name, each in found.items()}
+    ones = torch.ones(3).double()
+    contract.assert_gradients(problem, products, problem.hessian_products(-ones), ones, "Hv")
+
+
+def seeded_step(layer, reduction):
+    """Forward over reverse on a layer's own parameters. Returns the loss and H·v."""
+    generator = torch.Generator().manual_seed(0)
+    emissions = torch.randn(4, 2, 3, generator=generator).to(layer.transitions)
+    parameters = list(layer.parameters())
+    with forward_ad.dual_level():
+        with torch.no_grad():
+            for each in parameters:
+                each.copy_(forward_ad.make_dual(each.detach(), each.detach() * 10))
+        loss = layer.loss(emissions, emissions.argmax(2), reduction=reduction).sum()
+        found = torch.autograd.grad(loss, parameters)
+        return loss, [forward_ad.unpack_dual(each).tangent for each in found]
+
+
+@kernels_only
+@pytest.mark.parametrize(
+    ("reduction", "passes"), [("mean", [2]), ("token_mean", [2]), ("none", [0, 2])]
+)
+def test_a_loss_its_gradient_and_their_tangents_take_one_dual_pass(
+    device, without_reference, monkeypatch, reduction, passes
+):
+    wanted, dual = [], Call.dual
+    monkeypatch.delattr(Call, "plain")
+    monkeypatch.setattr(Call, "dual", lambda call, *a: wanted.append(call.wanted) or dual(call, *a))
+    _, products = seeded_step(CRF(3).to(device), reduction)
+    assert wanted == passes and all(each.abs().max() > 0 for each in products)
+
+
+@kernels_only
+@one_instruction_set
+def test_forward_mode_leaves_no_reference_cycles(device):
+    emissions = torch.zeros(2, 3, 2, device=device, requires_grad=True)
+    gc.disable()
+    try:
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(emissions, torch.ones_like(emissions))
+            results = [f(dual, dual[0, :2]) for f in (F.log_partition, F.marginals)]
+        nodes = [weakref.ref(each.grad_fn) for each in results]
+        del results
+        assert [node() for node in nodes] == [None, None]
+    finally:
+        gc.enable()
+
+
+@kernels_only
+@one_instruction_set
+@pytest.mark.parametrize("mode", ["dual_over_reverse", "second", "jvp"])
+def test_the_reference_stands_in_for_a_dual_library_that_did_not_build(device, monkeypatch, mode):
+    found = _native.operators
+    monkeypatch.setattr(_native, "operators", lambda s, d: None if s == "dual" else found(s, d))
+    expected = differentiate(MODES[mode], enumerated, "loss", "cpu")
+    assert_right(differentiate(MODES[mode], packaged, "loss", device), expected)
+
+
+@kernels_only
+@one_instruction_set
+def test_first_gradients_do_not_load_the_dual_library(device, monkeypatch):
+    asked, found = set(), _native.operators
+    monkeypatch.setattr(_native, "operators", lambda s, d: asked.add(s) or found(s, d))
+    for mode in (reverse_mode(1), MODES["grad"]):
+        differentiate(mode, packaged, "loss", device)
+    assert asked == {"chain"}

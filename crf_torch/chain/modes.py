@@ -1,0 +1,80 @@
+"""Which of PyTorch's ways of differentiating are at work, and whether kernels can serve them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+Tensors = Sequence[Tensor | None]
+
+is_transformed = torch._C._are_functorch_transforms_active  # by torch.func
+
+
+def is_plain() -> bool:
+    """Whether ordinary autograd is all that there is."""
+    return forward_ad._current_level < 0 and not is_transformed()
+
+
+def beyond_kernels(tensors: Tensors) -> bool:
+    """Whether only the reference is right: under vmap and its kin, and under jvp of jvp.
+
+    A Function's jvp runs with forward mode off, so an outer jvp would silently see zeros.
+    """
+    kinds = [each.key() for each in _functorch.get_interpreter_stack() or ()]
+    forward = kinds.count(_functorch.TransformType.Jvp)
+    if forward > 1 or forward + kinds.count(_functorch.TransformType.Grad) < len(kinds):
+        return True
+    # Batched without torch.func, as by is_grads_batched=True or vectorize=True.
+    given = (*tensors, *visible_tangents(tensors))
+    return any(each is not None and _functorch.is_legacy_batchedtensor(each) for each in given)
+
+
+def visible_tangents(tensors: Tensors) -> Tensors:
+    """The tangents of `forward_ad`; empty if there are none, or if torch.func hides them."""
+    if forward_ad._current_level < 0 or is_transformed():
+        return ()
+    found = [None if each is None else forward_ad.unpack_dual(each).tangent for each in tensors]
+    return found if any_given(found) else ()
+
+
+def may_have_tangents(tensors: Tensors) -> bool:
+    return forward_ad._current_level >= 0 and (is_transformed() or bool(visible_tangents(tensors)))
+
+
+def any_given(tensors: Tensors) -> bool:
+    return any(each is not None for each in tensors)
+
+
+def pull_back(function: Callable[..., Tensors], inputs: Tensors, cotangents: Tensors) -> Tensors:
+    """The gradients of function(*inputs) . cotangents, differentiable in every mode.
+
+    An input or a cotangent may be None, and a None input has no gradient.
+    """
+
+    def spread(compact: Sequence[Tensor]) -> Tensors:
+        values = iter(compact)
+        return [None if each is None else next(values) for each in inputs]
+
+    def used_outputs(*compact: Tensor) -> Any:
+        pairs = zip(function(*spread(compact)), cotangents, strict=True)
+        return [output for output, c in pairs if c is not None]
+
+    sources = [each for each in inputs if each is not None]
+    upstream = [each for each in cotangents if each is not None]
+    if is_transformed():
+        return spread(torch.func.vjp(used_outputs, *sources)[1](upstream))
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Copies keep their tangents, and keep apart two inputs that are one tensor.
+        sources = [each.clone().requires_grad_() for each in sources]
+        outputs = used_outputs(*sources)
+    return spread(
+        torch.autograd.grad(
+            outputs, sources, upstream, create_graph=differentiable, materialize_grads=True
+        )
+    )
