@@ -4,6 +4,7 @@ from functools import reduce
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from crf_torch.chain import inference
 
@@ -71,6 +72,16 @@ class Inputs:
             output, leaves, weights.to(output), retain_graph=True, materialize_grads=True
         )
         return dict(zip(self.leaves, found, strict=True))
+
+
+def dual_inputs(problem, device, layout):
+    """Inputs whose leaves carry the problem's directions. Call it in a dual level."""
+    tangents = problem.directions_with_junk(torch.float64)
+
+    def seed(name, leaf):
+        return forward_ad.make_dual(leaf, tangents[name].to(leaf))
+
+    return Inputs(problem, device, layout, seed)
 
 
 def result_dtype(problem):

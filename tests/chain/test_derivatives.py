@@ -16,7 +16,7 @@ from crf_torch.chain import inference, reference
 from crf_torch.chain.call import Call
 
 from . import contract
-from .contract import Inputs, kernels_only
+from .contract import dual_inputs, kernels_only
 from .problems import SCORES, random_problem
 
 # Forward mode in stock PyTorch loads its own scripted helpers.
@@ -290,16 +290,6 @@ def test_gradcheck_and_gradgradcheck(device, without_reference, operation):
     assert torch.autograd.gradgradcheck(f, scores, check_fwd_over_rev=True, fast_mode=True)
 
 
-def dual_inputs(problem, device, layout):
-    """Inputs whose leaves carry the problem's directions. Call it in a dual level."""
-    tangents = problem.directions_with_junk(torch.float64)
-
-    def seed(name, leaf):
-        return forward_ad.make_dual(leaf, tangents[name].to(leaf))
-
-    return Inputs(problem, device, layout, seed)
-
-
 @pytest.mark.parametrize(
     ("reduction", "layout", "options"),
     [
@@ -349,6 +339,15 @@ def test_half_precision_emissions_with_tangents(device):
         products = {name: forward_ad.unpack_dual(each).tangent for name, each in found.items()}
     ones = torch.ones(3).double()
     contract.assert_gradients(problem, products, problem.hessian_products(-ones), ones, "Hv")
+
+
+@one_instruction_set
+@pytest.mark.parametrize("mode", ["second", "dual_over_reverse", "jvp_of_grad"])
+@pytest.mark.parametrize("operation", ["log_partition", "loss", "marginals"])
+def test_results_can_be_edited_in_place(device, mode, operation):
+    expected = differentiate(MODES[mode], lambda *a: enumerated(*a) * 3, operation, "cpu")
+    actual = differentiate(MODES[mode], lambda *a: packaged(*a).mul_(3), operation, device)
+    assert_right(actual, expected)
 
 
 def seeded_step(layer, reduction):

@@ -15,10 +15,11 @@ from .problems import INF, SCORES, comeback_problem, random_problem
 pytestmark = contract.kernels_only
 
 
-def run(problem, device, layout="batch_first", tagged=True, weights=None, wanted=2):
+def run(problem, device, layout="batch_first", tagged=True, weights=None, wanted=2, size=1):
     """The operator's two halves, each as (values, gradients for the batch-first scores)."""
     inputs = Inputs(problem, device, layout)
     moving = problem.directions_with_junk(contract.result_dtype(problem))
+    moving = {name: direction * size for name, direction in moving.items()}
     tangents = Inputs(replace(problem, **dict.fromkeys(SCORES) | moving), device, layout)
     results = _native.operators("dual", device).forward_backward(
         *(field.detach() if torch.is_tensor(field) else field for field in inputs.chain),
@@ -132,6 +133,18 @@ def test_a_label_that_is_never_entered(device):
 @pytest.mark.parametrize("mirrored", [False, True], ids=["forward", "backward"])
 def test_a_lost_label_draws_level(device, mirrored, dtype):
     check(comeback_problem(6, 3, dtype, fall=2, rise=2, mirrored=mirrored), device)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e12])
+@pytest.mark.parametrize("mirrored", [False, True], ids=["forward", "backward"])
+def test_small_and_large_directions_near_the_floor_of_rescaling(device, mirrored, size):
+    deficits = (45, 50, 52, 53, 54, 55)
+    problem = comeback_problem(
+        6, 3, torch.float32, fall=2, rise=2, deficits=deficits, mirrored=mirrored
+    ).along(SCORES)
+    _, (slopes, products) = run(problem, device, tagged=False, size=size)
+    products = {name: product / size for name, product in products.items()}
+    contract.assert_tangents(problem, slopes / size, products, torch.ones(6).double(), False)
 
 
 @pytest.mark.parametrize("value", [math.nan, INF])

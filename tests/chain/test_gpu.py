@@ -4,12 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from crf_torch import CRF, _native
 from crf_torch import functional as F
+from crf_torch.chain import inference
 
 from . import contract
-from .problems import comeback_problem, random_problem
+from .problems import SCORES, comeback_problem, random_problem
 
 pytestmark = pytest.mark.parametrize("backend", ["cuda"])
 
@@ -161,6 +163,34 @@ def test_results_repeat_bit_for_bit(device, shape, scale):
         torch.testing.assert_close(step.run(), first, rtol=0, atol=0)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [(shape, {}) for shape in [*SHAPES, (150, 30, 22)]]
+    + [((40, 20, 22), {"per_position": True}), ((40, 20, 40), {"scale": 100.0, "barred": 0.3})],
+    ids=str,
+)
+def test_hessian_products_repeat_and_do_not_synchronise(device, shape, options):
+    problem = random_problem(*shape, **options).along(SCORES)
+    with forward_ad.dual_level():
+        inputs = contract.dual_inputs(problem, device, "batch_first")
+
+        def products():
+            value = inference.log_likelihood(inputs.chain, inputs.tags, "sum")
+            found = torch.autograd.grad(value, list(inputs.leaves.values()))
+            return {
+                n: forward_ad.unpack_dual(g).tangent for n, g in zip(SCORES, found, strict=True)
+            }
+
+        first = products()
+        with synchronisation_forbidden():
+            repeats = [products() for _ in range(3)]
+    torch.testing.assert_close(repeats, [first] * 3, rtol=0, atol=0)
+    ones = torch.ones(shape[0]).double()
+    contract.assert_gradients(problem, first, problem.hessian_products(-ones), ones, "Hv")
 
 
 def assert_copies_agree(problem, copies, device):
