@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from crf_torch.chain import inference
 from crf_torch.chain.inputs import Chain, Paths
+from crf_torch.chain.modes import is_plain
 from crf_torch.data.batch import SparseBatch, check_is_batch, checked_labels, describe
 from crf_torch.models import sizes
 from crf_torch.models.structure import choose_structure
-from crf_torch.sparse.linear import Design, carries_tangents
+from crf_torch.sparse.linear import Design
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.sparse.rows import narrowed
 from crf_torch.sparse.runs import runs_of
@@ -216,7 +217,7 @@ class SparseCRF(nn.Module):
     def _chains(self, batch: SparseBatch) -> Iterator[Chain]:
         """The batch in runs of sequences, where no derivative would keep their edge scores."""
         learns = self.weight.requires_grad or self.transitions.requires_grad
-        if not self._has_edges or (learns and torch.is_grad_enabled()) or carries_tangents():
+        if not self._has_edges or (learns and torch.is_grad_enabled()) or not is_plain():
             return iter([self._chain(batch)])
         self._check(batch)
         bytes_a_token = self.num_labels**2 * self.weight.dtype.itemsize
@@ -224,7 +225,7 @@ class SparseCRF(nn.Module):
 
     def _chain(self, batch: SparseBatch) -> Chain:
         transitions, mask = self.transitions, self.transition_pattern
-        if mask is not None and (torch.is_grad_enabled() or carries_tangents()):
+        if mask is not None and (torch.is_grad_enabled() or not is_plain()):
             transitions = torch.where(mask, transitions, transitions.detach())
         if self._has_edges:
             emissions, transitions = self._scores(batch, transitions)

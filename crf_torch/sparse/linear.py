@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from crf_torch import _native
+from crf_torch.chain.modes import beyond_kernels, is_plain
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse import reference
 from crf_torch.sparse.pattern import Pattern
 
 NATIVE_DTYPES = (torch.float32, torch.float64)
 
-_functorch = torch._C._functorch
 _Tensors = tuple[Tensor, ...]
 
 
@@ -42,14 +42,11 @@ class Design(NamedTuple):
         return _multiply(self, True, scores, _is_constant(self.batch.values))
 
 
-def carries_tangents() -> bool:
-    """Whether forward-mode AD or a torch.func transform is active."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
 def _multiply(design: Design, transposed: bool, inputs: _Tensors, constant: bool) -> _Tensors:
     first = inputs[0]
-    is_native = constant and first.dtype in NATIVE_DTYPES and _function_is_exact(inputs)
+    # A traced operator would hide its gradient from torch.jit.
+    is_exact = constant and not (beyond_kernels(inputs) or torch._C._is_tracing())
+    is_native = is_exact and first.dtype in NATIVE_DTYPES
     operators = _native.operators("sparse", first.device) if is_native else None
     if operators is None:
         return _by_reference(design, transposed, *inputs)
@@ -63,7 +60,7 @@ def _multiply(design: Design, transposed: bool, inputs: _Tensors, constant: bool
         *((None, None) if pattern is None else (pattern.offsets, pattern.columns)),
     )
     call = _Call(operators, transposed, rows, 0 if pattern is None else pattern.labels)
-    if carries_tangents() or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+    if not is_plain() or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
         return _Product.apply(call, *structure, *inputs)
     return _Product.forward(call, *structure, *inputs)
 
@@ -86,18 +83,9 @@ def _is_constant(values: Tensor | None) -> bool:
     """The kernels give no derivative with respect to a batch's values."""
     return values is None or not (
         values.requires_grad
-        or _functorch.is_functorch_wrapped_tensor(values)
+        or torch._C._functorch.is_functorch_wrapped_tensor(values)
         or forward_ad.unpack_dual(values).tangent is not None
     )
-
-
-def _function_is_exact(inputs: _Tensors) -> bool:
-    """A Function's `jvp` is hidden from an outer `jvp`, and its backward from torch.jit."""
-    if torch._C._is_tracing() or any(map(_functorch.is_legacy_batchedtensor, inputs)):
-        return False
-    kinds = _functorch.TransformType
-    transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
-    return [each for each in transforms if each != kinds.Grad] in ([], [kinds.Jvp])
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from crf_torch import _native
+from crf_torch.chain.modes import beyond_kernels, is_plain
 from crf_torch.sparse import reference, seeding
-from crf_torch.sparse.linear import NATIVE_DTYPES, Design, carries_tangents
+from crf_torch.sparse.linear import NATIVE_DTYPES, Design
 
 
 def narrowed(design: Design, weight: Tensor) -> tuple[Design, Tensor]:
@@ -22,7 +23,7 @@ def narrowed(design: Design, weight: Tensor) -> tuple[Design, Tensor]:
     learns = isinstance(weight, nn.Parameter) and weight.requires_grad and torch.is_grad_enabled()
     if seeding.is_seeded(weight):
         gather = seeding.gather
-    elif learns and not carries_tangents():
+    elif learns and is_plain():
         gather = _Gather.apply
     else:
         return design, weight
@@ -67,7 +68,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (rows,) = ctx.saved_tensors
-        if carries_tangents() or torch._C._functorch.is_legacy_batchedtensor(upstream):
+        if not is_plain() or beyond_kernels([upstream]):
             return upstream.new_zeros(ctx.shape).index_add(0, rows, upstream), None
         # torch.sparse_coo_tensor warns of unchecked invariants in torch 2.11, whatever it is told.
         gradient = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
