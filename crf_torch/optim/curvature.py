@@ -10,6 +10,8 @@ from torch import Tensor
 # Takes sums over the weights, and gives them in float64 on the CPU, equal on every worker.
 Settle = Callable[[Tensor], Tensor]
 
+_BLOCK = 2**18  # BLAS adds in turn, and would lose four digits of float32 over millions of terms
+
 
 class Curvature:
     """A ring of pairs (s, y), applied to a vector in four matrix-vector products.
@@ -38,7 +40,7 @@ class Curvature:
         slot = self._added % len(self._steps)
         self._steps[slot], self._changes[slot] = step, change
         self._added += 1
-        self._products[: len(self), slot] = self._settle(self._steps[: len(self)] @ change)
+        self._products[: len(self), slot] = self._dots(self._steps[: len(self)], change)
         self._products[slot, slot] = product
 
     def apply(self, vector: Tensor, scale: float, diagonal: Tensor | None) -> Tensor:
@@ -48,11 +50,11 @@ class Curvature:
         ages = slots.argsort()
         upper = self._products[slots][:, slots].triu()
 
-        first = _solve(upper, self._settle(steps @ vector)[slots], upper=True)
+        first = _solve(upper, self._dots(steps, vector)[slots], upper=True)
         result = torch.addmv(vector, changes.T, first[ages].to(vector), beta=scale, alpha=-scale)
         if diagonal is not None:
             result *= diagonal
-        rest = upper.diagonal() * first - self._settle(changes @ result)[slots]
+        rest = upper.diagonal() * first - self._dots(changes, result)[slots]
         return result.addmv_(steps.T, _solve(upper.T, rest, upper=False)[ages].to(vector))
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -67,6 +69,10 @@ class Curvature:
         self._products.copy_(state["products"])
         self._added = int(state["added"])
         self._steps[: len(self)], self._changes[: len(self)] = state["steps"], state["changes"]
+
+    def _dots(self, rows: Tensor, vector: Tensor) -> Tensor:
+        blocks = map(torch.mv, rows.split(_BLOCK, dim=1), vector.split(_BLOCK))
+        return self._settle(torch.stack(list(blocks)).sum(0))
 
 
 def _solve(triangle: Tensor, vector: Tensor, *, upper: bool) -> Tensor:

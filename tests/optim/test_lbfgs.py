@@ -28,7 +28,8 @@ def rosenbrock(w):
     return (100 * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2).sum()
 
 
-def test_the_history_applies_the_bfgs_update_of_its_newest_pairs():
+def test_the_history_applies_the_bfgs_update_of_its_newest_pairs(monkeypatch):
+    monkeypatch.setattr("crf_torch.optim.curvature._BLOCK", 4)
     root, diagonal = random_scores(6, 6), random_scores(6, seed=1).exp()
     steps = random_scores(5, 6, seed=2)
     changes = steps @ root @ root.T + random_scores(5, 6, seed=3) / 10
