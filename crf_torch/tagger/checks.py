@@ -45,9 +45,9 @@ def check_training_data(corpus: Corpus) -> None:
         raise ValueError(
             f"{corpus.locate(0)}: 1 column, but training needs a token and a label; {mend}"
         )
+    _check_label_count(corpus)
     if corpus.lines is not None:
         _check_layout(corpus)
-    _check_label_count(corpus)
     labels = corpus.columns[-1]
     if strays := stray_labels(labels.values):
         token = int(np.argmax(labels.numbers == labels.values.index(strays[0])))

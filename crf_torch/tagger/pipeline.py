@@ -33,7 +33,7 @@ class Pipeline:
     crf: SparseCRF
     settings: dict[str, Any] = field(default_factory=dict)  # as given for training
     options: ModelOptions = field(default_factory=ModelOptions)
-    sequences_seen: int = 0  # by the optimizer, over all epochs: the t of a rate that falls as 1/t
+    sequences_seen: int = 0  # in training, each counted once: the t of a stream's 1/t rate
 
     def tag(self, corpus: Corpus) -> Column:
         if corpus.tokens == 0:
