@@ -15,7 +15,7 @@ from crf_torch.data.lists import from_lists
 from crf_torch.data.presets import resolve_template
 from crf_torch.data.sample import generate_sentences
 from crf_torch.models import SparseCRF
-from crf_torch.training import Settings, train_epochs
+from crf_torch.training.engine import Sgd, Smd, State, Task, Weights, make_engine
 
 # A workload makes the same inputs on any device and in any dtype, and returns its results.
 Workload = Callable[[torch.device, torch.dtype], list[Tensor]]
@@ -39,8 +39,11 @@ def check_devices() -> Iterator[Outcome]:
         "chain, long": partial(chain_results, labels=5, lengths=(1500,)),
         "chain, per position": partial(chain_results, labels=6, per_position=True),
         "chain, extreme scores": partial(chain_results, labels=9, extreme=True),
+        "chain, second derivatives": partial(chain_results, labels=9, second_order=True),
         "sparse module": partial(sparse_results, labels=22),
-        "sparse training": partial(training_results, labels=22),
+        "sparse module, edges": partial(sparse_results, labels=22, weights="edges"),
+        "training": partial(training_results, labels=22),
+        "training, edges": partial(training_results, labels=22, weights="edges"),
     }
     for device in [_CPU, *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
         try:
@@ -103,6 +106,7 @@ def chain_results(
     lengths: Sequence[int] = RAGGED,
     per_position: bool = False,
     extreme: bool = False,
+    second_order: bool = False,
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(labels)
     batch, length = len(lengths), max(lengths)
@@ -122,7 +126,10 @@ def chain_results(
     emissions, transitions, start, end = inputs
     likelihood = functional.log_likelihood(emissions, tags, transitions, start, end, mask)
     weights = _scores(generator, batch).to(device, dtype)
-    gradients = torch.autograd.grad(likelihood, inputs, weights)
+    gradients = torch.autograd.grad(likelihood, inputs, weights, create_graph=second_order)
+    if second_order:  # the Hessian times a direction, from the kernels on dual numbers
+        direction = [_scores(generator, *each.shape).to(each) for each in inputs]
+        return [*torch.autograd.grad(gradients, inputs, direction)]
     with torch.no_grad():
         log_partition = functional.log_partition(emissions, transitions, start, end, mask)
         marginals = functional.marginals(emissions, transitions, start, end, mask)
@@ -133,8 +140,14 @@ def chain_results(
 
 
 def _sparse_problem(
-    device: torch.device, dtype: torch.dtype, labels: int, lengths: Sequence[int], valued: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    labels: int,
+    lengths: Sequence[int],
+    valued: bool,
+    weights: str,
 ) -> tuple[SparseCRF, SparseBatch, Tensor]:
+    """`weights` is "all", "observed", "edges" (observed too) or "wide" (all, with some edges)."""
     generator = torch.Generator().manual_seed(labels)
     attributes, tokens = 50, sum(lengths)
     token_offsets = torch.randint(6, (tokens + 1,), generator=generator).cumsum(0)
@@ -143,12 +156,14 @@ def _sparse_problem(
     ids = (torch.rand(entries, generator=generator) ** 3 * attributes).int()  # a few are frequent
     values = _scores(generator, entries).to(dtype) if valued else None
     batch = SparseBatch(ids, token_offsets, torch.tensor([0, *lengths]).cumsum(0), values)
-    model = SparseCRF(attributes, labels).to(device, dtype)
+    tags = torch.randint(labels, (tokens,), generator=generator)
+    observed = (batch, tags) if weights in ("observed", "edges") else None
+    edges: bool | list[int] = [0, 3] if weights == "wide" else weights == "edges"
+    model = SparseCRF(attributes, labels, edges=edges, observed=observed)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.copy_(_scores(generator, *parameter.shape))
-    tags = torch.randint(labels, (tokens,), generator=generator)
-    return model, batch.to(device), tags.to(device)
+    return model.to(device, dtype), batch.to(device), tags.to(device)
 
 
 def sparse_results(
@@ -158,8 +173,9 @@ def sparse_results(
     labels: int,
     lengths: Sequence[int] = RAGGED,
     valued: bool = True,
+    weights: str = "all",
 ) -> list[Tensor]:
-    model, batch, tags = _sparse_problem(device, dtype, labels, lengths, valued)
+    model, batch, tags = _sparse_problem(device, dtype, labels, lengths, valued, weights)
     loss = model.loss(batch, tags)
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     with torch.no_grad():
@@ -173,12 +189,27 @@ def training_results(
     labels: int,
     lengths: Sequence[int] = RAGGED,
     valued: bool = True,
+    weights: str = "all",
     batch_size: int = 2,
 ) -> list[Tensor]:
-    model, batch, tags = _sparse_problem(device, dtype, labels, lengths, valued)
-    settings = Settings(epochs=2, batch_size=batch_size, lr=0.01, l2=0.1, device=str(device))
-    losses = [epoch.loss for epoch in train_epochs(model, batch, tags, settings)]
-    return [torch.tensor(losses, dtype=torch.float64), *model.parameters()]
+    """The gradient of a corpus, and then an epoch each of SGD and SMD."""
+    model, batch, tags = _sparse_problem(_CPU, dtype, labels, lengths, valued, weights)
+    task = Task(batch, tags, model.pattern, model.transition_mask)
+    first = Weights(model.weight.detach().to(device), model.transitions.detach().to(device))
+    gradient, gains = (Weights(*map(torch.ones_like, first)) for _ in range(2))
+    results = [make_engine(task, State(first), None).gradient(first, gradient), *gradient]
+
+    order = torch.arange(len(lengths)).flip(0)
+    schedule = torch.tensor([[0.01, 0.0]] * len(order.split(batch_size)), dtype=torch.float64)
+    schedule[0, 1] = 0.1
+    shares = Sgd(torch.linspace(0.5, 1, model.num_attributes), torch.ones(labels, labels))
+    traces = Weights(*(each / 8 for each in first))
+    for method, state in ((shares, State(first)), (Smd(0.1, 0.75), State(first, gains, traces))):
+        engine = make_engine(task, state, method)
+        results.append(engine.steps(order, batch_size, schedule))
+        engine.store(state)
+        results += [each.clone() for part in state for each in part or ()]
+    return results
 
 
 def template_results(device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     right: str
     wrong: str  # FAULT is true when the fault is on
     sanitizer: str
+    subject: str
     case: str
 
     @property
@@ -36,24 +37,44 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "dropped-block-barrier": Fault(
-        "core/cuda/reduce.h", "sync_block();", "if (!FAULT) sync_block();", "tsan", "training-33"
+        "core/cuda/reduce.h",
+        "sync_block();",
+        "if (!FAULT) sync_block();",
+        "tsan",
+        "chain",
+        "chain-33",
     ),
     "dropped-warp-barrier": Fault(
-        "chain/cuda/product.h", "sync_warp();", "if (!FAULT) sync_warp();", "tsan", "training-31"
+        "chain/cuda/product.h",
+        "sync_warp();",
+        "if (!FAULT) sync_warp();",
+        "tsan",
+        "chain",
+        "chain-31",
+    ),
+    "dropped-barrier-between-rows": Fault(
+        "sparse/cuda/pattern_sum.h",
+        "sync_warp();",
+        "if (!FAULT) sync_warp();",
+        "tsan",
+        "sparse",
+        "sparse-emissions",
     ),
     "read-past-the-attributes": Fault(
         "sparse/cuda/bag_sum.h",
         "bags.attributes[entry]",
         "bags.attributes[entry + FAULT]",
         "asan",
-        "training-33",
+        "sparse",
+        "sparse-emissions",
     ),
     "read-past-the-attributes-on-the-cpu": Fault(
         "sparse/cpu/rows.h",
         "bags.attributes[entry]",
         "bags.attributes[entry + FAULT]",
         "asan",
-        "training-33",
+        "sparse",
+        "sparse-emissions",
     ),
 }
 
@@ -74,7 +95,7 @@ def faulty_csrc(tmp_path_factory):
 def test_the_fault_is_reported_only_when_it_is_on(faulty_csrc, name):
     fault = FAULTS[name]
     recipe = emulated_library if fault.is_cuda else recipes.cpu_library
-    libraries = [recipe("sparse")]  # the trainer holds the chain's kernels too
+    libraries = [recipe(fault.subject)]
     arguments = ["tests.sanitizers.workload", "emulated" if fault.is_cuda else "native", fault.case]
     off, on = (
         run_sanitized(
