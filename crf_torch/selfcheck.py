@@ -42,8 +42,8 @@ def check_devices() -> Iterator[Outcome]:
         "chain, second derivatives": partial(chain_results, labels=9, second_order=True),
         "sparse module": partial(sparse_results, labels=22),
         "sparse module, edges": partial(sparse_results, labels=22, weights="edges"),
-        "training": partial(training_results, labels=22),
-        "training, edges": partial(training_results, labels=22, weights="edges"),
+        "sparse training": partial(training_results, labels=22),
+        "sparse training, edges": partial(training_results, labels=22, weights="edges"),
     }
     for device in [_CPU, *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]:
         try:
