@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from crf_torch import _native
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.pattern import Pattern
 
@@ -81,6 +82,13 @@ class Engine(Protocol):
 
 def make_engine(task: Task, state: State, method: Sgd | Smd | None) -> Engine:
     """An engine that has loaded `state`, for the dtype and device of its weights."""
+    # The engines import this module.
+    from crf_torch.training.cpu_engine import CpuEngine
+    from crf_torch.training.cuda_engine import CudaEngine
     from crf_torch.training.reference import ReferenceEngine
 
-    return ReferenceEngine(task, state, method)
+    operators = _native.operators("training", state.weights.weight.device)
+    if operators is None:
+        return ReferenceEngine(task, state, method)
+    native = CudaEngine if hasattr(operators, "queue_steps") else CpuEngine  # CUDA may be emulated
+    return native(operators, task, state, method)

@@ -1,6 +1,8 @@
 // Scratch memory for CPU kernels.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdint>
 #include <memory>
 #include <new>
@@ -17,6 +19,7 @@ class Buffer {
       capacity_ = 0;
       data_.reset(static_cast<Element*>(::operator new(count * sizeof(Element), kAlignment)));
       capacity_ = count;
+      ask_for_huge_pages();
     }
     return data();
   }
@@ -25,6 +28,17 @@ class Buffer {
 
  private:
   static constexpr std::align_val_t kAlignment{64};
+
+  // They make a large buffer quicker to fill for the first time, and to read at random.
+  void ask_for_huge_pages() const {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t kPage = 1 << 21;
+    const uintptr_t begin = (reinterpret_cast<uintptr_t>(data()) + kPage - 1) / kPage * kPage;
+    const uintptr_t end = reinterpret_cast<uintptr_t>(data() + capacity_) / kPage * kPage;
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  }
+
   struct Release {
     void operator()(Element* data) const { ::operator delete(data, kAlignment); }
   };

@@ -77,16 +77,22 @@ constexpr unsigned alternate_lane(int lane) {
   return 2 * lane + Parity;
 }
 
-// Lane n gets the total of rows[n], for a third of the work of summing each. It spoils the rows.
-template <class V, int Count>
-CRF_INLINE V totals(V (&rows)[Count]) {
+// Lane n gets the sum of lanes 2n and 2n + 1, of low and high laid end to end.
+template <class V>
+CRF_INLINE V add_neighbours(V low, V high) {
   const auto halve = [](auto a, auto b) CRF_INLINE_LAMBDA {
     return permute<alternate_lane<0>>(a, b) + permute<alternate_lane<1>>(a, b);
   };
+  return by_parts(halve, low, high);
+}
+
+// Lane n gets the total of rows[n], for a third of the work of summing each. It spoils the rows.
+template <class V, int Count>
+CRF_INLINE V totals(V (&rows)[Count]) {
 #pragma GCC unroll 4
   for (int left = Count / 2; left > 0; left /= 2) {
 #pragma GCC unroll 8
-    for (int n = 0; n < left; ++n) rows[n] = by_parts(halve, rows[2 * n], rows[2 * n + 1]);
+    for (int n = 0; n < left; ++n) rows[n] = add_neighbours(rows[2 * n], rows[2 * n + 1]);
   }
   return rows[0];
 }

@@ -140,6 +140,19 @@ CRF_INLINE V permute(V a, V b) {
   }(std::make_integer_sequence<int, kLanes<ElementOf<V>>>{});
 }
 
+// The same, for lanes that are known only at run time.
+template <class V>
+CRF_INLINE V pick(V a, V b, Vector<Bits<ElementOf<V>>> lanes) {
+#ifdef __clang__
+  constexpr unsigned kCount = kLanes<ElementOf<V>>;
+  V picked;
+  for (unsigned n = 0; n < kCount; ++n) picked[n] = (lanes[n] < kCount ? a : b)[lanes[n] % kCount];
+  return picked;
+#else
+  return __builtin_shuffle(a, b, lanes);
+#endif
+}
+
 template <int Mask>
 constexpr unsigned partner_lane(int lane) {
   return lane ^ Mask;

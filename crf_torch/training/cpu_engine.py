@@ -1,0 +1,80 @@
+"""The training engine on the CPU kernels, which keep the corpus and the working copy."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from crf_torch._native import Operators
+from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
+from crf_torch.training.layout import live_tokens
+
+# The planes of csrc/training/cpu/engine.h.
+_WEIGHTS, _TRACES, _GRADIENTS, _GAINS = 0, 1, 2, 4
+_STATE_PLANES = (_WEIGHTS, _GAINS, _TRACES)
+# The scores of a run of sequences should stay in the cache until their gradients are spread.
+_TOKENS_A_RUN = 4096
+
+
+class CpuEngine:
+    def __init__(
+        self, operators: Operators, task: Task, state: State, method: Sgd | Smd | None
+    ) -> None:
+        weight, transitions = (each.detach() for each in state.weights)
+        corpus, labels = live_tokens(task)
+        self._operators, self._free, self._dtype = operators, task.transition_mask, weight.dtype
+        self._sequences = corpus.num_sequences
+        self._sequences_a_run = 1 + _TOKENS_A_RUN * self._sequences // max(corpus.num_tokens, 1)
+        self._fixed: dict[int, Tensor] = {}  # each plane's transitions, as they were loaded
+        pattern = task.pattern
+        shares: tuple[Tensor | None, ...] = (None, None)
+        if isinstance(method, Sgd):
+            shares = method.row_shares.to(weight), method.transition_shares.to(weight) * self._free
+        self._number = operators.make_engine.default(
+            weight,
+            *((None, None) if pattern is None else (pattern.offsets, pattern.columns)),
+            self._free | (transitions != 0),
+            corpus.attributes,
+            corpus.token_offsets,
+            None if corpus.values is None else corpus.values.to(weight.dtype),
+            corpus.sequence_offsets,
+            labels,
+            *shares,
+            *(method if isinstance(method, Smd) else (None, 0.0)),
+        )
+        weakref.finalize(self, operators.drop_engine.default, self._number)
+        self.load(state)
+
+    @torch.no_grad()
+    def load(self, state: State) -> None:
+        for plane, part in zip(_STATE_PLANES, state, strict=True):
+            if part is not None:
+                self._fixed[plane] = transitions = part.transitions.clone()
+                if plane != _WEIGHTS:  # a gain and a trace of 0 keep a transition fixed
+                    transitions = transitions.where(self._free, 0)
+                self._operators.load.default(self._number, plane, part.weight, transitions)
+
+    @torch.no_grad()
+    def store(self, state: State) -> None:
+        for plane, part in zip(_STATE_PLANES, state, strict=True):
+            if part is not None and plane in self._fixed:
+                self._store(plane, part, self._fixed[plane])
+
+    def steps(self, order: Tensor, batch_size: int, schedule: Tensor) -> Tensor:
+        likelihoods = self._operators.run.default(self._number, order, batch_size, schedule)
+        return likelihoods.to(self._dtype)
+
+    @torch.no_grad()
+    def gradient(self, weights: Weights, out: Weights) -> Tensor:
+        self._operators.load.default(self._number, _WEIGHTS, *weights)
+        order = torch.arange(self._sequences, device="cpu")
+        likelihoods = self._operators.run.default(self._number, order, self._sequences_a_run, None)
+        self._store(_GRADIENTS, out, out.transitions.new_zeros(()))
+        return 0.0 - torch.as_tensor(likelihoods.numpy().sum(), device="cpu")  # on one thread
+
+    def _store(self, plane: int, target: Weights, fixed: Tensor) -> None:
+        self._operators.store.default(self._number, plane, *target)
+        torch.autograd.graph.increment_version(target.weight)
+        target.transitions.copy_(target.transitions.where(self._free, fixed))

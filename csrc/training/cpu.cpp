@@ -1,0 +1,204 @@
+// The CPU engines as operators. An engine lives here, and Python holds its number.
+#include <map>
+#include <mutex>
+#include <variant>
+
+#include "chain/problem.h"
+#include "core/offsets.h"
+#include "core/threads.h"
+#include "sparse/operators.h"
+#include "training/cpu/engine.h"
+
+namespace crf::training::cpu {
+namespace {
+
+struct Held {
+  std::variant<std::unique_ptr<Engine<float>>, std::unique_ptr<Engine<double>>> engine;
+  Method method;
+  ScalarType dtype;
+  Shape weight_shape, transition_shape;
+  int64_t sequences;
+  std::mutex busy;
+
+  // Calls body(engine, its scalar), one caller at a time.
+  template <class Body>
+  void use(const Body& body) {
+    const std::lock_guard lock(busy);
+    std::visit([&]<class Scalar>(std::unique_ptr<Engine<Scalar>>& each) { body(*each, Scalar{}); },
+               engine);
+  }
+
+  void check(int64_t plane, const Tensor& weight, const Tensor& transitions) const {
+    require(plane >= 0 && plane < kPlanes && has_plane(method, Plane(plane)),
+            "this engine has no plane ", plane);
+    require(weight.is_cpu() && weight.is_contiguous() && transitions.is_contiguous(),
+            "weight and transitions must be contiguous, on the CPU");
+    checked(weight, "weight", dtype, weight_shape, weight);
+    checked(transitions, "transitions", dtype, transition_shape, weight);
+  }
+};
+
+class Registry {
+ public:
+  int64_t add(std::shared_ptr<Held> held) {
+    const std::lock_guard lock(mutex_);
+    engines_[++latest_] = std::move(held);
+    return latest_;
+  }
+  std::shared_ptr<Held> find(int64_t number) {
+    const std::lock_guard lock(mutex_);
+    require(engines_.contains(number), "there is no engine ", number);
+    return engines_[number];
+  }
+  void drop(int64_t number) {
+    const std::lock_guard lock(mutex_);
+    engines_.erase(number);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int64_t, std::shared_ptr<Held>> engines_;
+  int64_t latest_ = 0;
+} registry;
+
+Threads pool() { return {OnThreadPool::threads(), OnThreadPool{}}; }
+
+template <class Index>
+void check_range(const Index* indices, int64_t count, int64_t limit, const char* name) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  Unsigned largest = 0;
+  for (int64_t n = 0; n < count; ++n) largest = std::max<Unsigned>(largest, indices[n]);
+  require(count == 0 || largest < uint64_t(limit), name, " must be from 0 to ", limit - 1, ", got ",
+          Index(largest));
+}
+
+template <class Scalar>
+void check_task(const Task<Scalar>& task, int64_t weights) {
+  check_offsets(task.corpus.offsets, task.corpus.sequences, task.corpus.tokens, "sequence_offsets");
+  check_offsets(task.bags.offsets, task.bags.tokens, task.bags.entries, "token_offsets");
+  check_range(task.bags.attributes, task.bags.entries, task.attributes, "attributes");
+  check_range(task.tags, task.corpus.tokens, task.labels, "labels");
+  for (int64_t b = 0; b < task.corpus.sequences; ++b) {
+    require(task.corpus.length(b) <= INT32_MAX, "a sequence can hold ", INT32_MAX, " tokens");
+  }
+  if (!task.offsets) return;
+  check_offsets(task.offsets, task.attributes, weights, "the pattern's offsets");
+  check_range(task.columns, weights, task.labels * (task.labels + 1), "the pattern's columns");
+  for (int64_t a = 0; a < task.attributes; ++a) {
+    require(std::is_sorted(task.columns + task.offsets[a], task.columns + task.offsets[a + 1]),
+            "the columns of attribute ", a, " must rise");
+  }
+}
+
+// `weight` gives only a shape and a dtype. Shares ask for SGD, and meta_lr for SMD.
+int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tensor scored_pairs,
+             Tensor attributes, Tensor token_offsets, OptionalTensor values,
+             Tensor sequence_offsets, Tensor tags, OptionalTensor row_shares,
+             OptionalTensor transition_shares, std::optional<double> meta_lr, double trace_decay) {
+  require(bool(offsets) == bool(columns) && bool(row_shares) == bool(transition_shares) &&
+              !(row_shares && meta_lr),
+          "give both parts of a pattern or neither, and both shares, meta_lr or neither");
+  const int64_t labels = sparse::checked_matrix(scored_pairs, "scored_pairs").size(1);
+  require(labels <= chain::kMaxLabels, "the limit is ", chain::kMaxLabels, " labels, got ", labels);
+  if (offsets) offsets = sparse::checked_offsets(*offsets, "the pattern's offsets", weight);
+  const int64_t rows = offsets ? offsets->numel() - 1 : weight.numel() / labels;
+  require(rows <= INT32_MAX, "the limit is ", INT32_MAX, " attributes, got ", rows);
+
+  const auto held = std::make_shared<Held>();
+  held->method = meta_lr ? Method::smd : row_shares ? Method::sgd : Method::gradient;
+  held->dtype = weight.scalar_type();
+  held->weight_shape = offsets ? Shape{weight.numel()} : Shape{rows, labels};
+  held->transition_shape = {labels, labels};
+  const sparse::BagInputs inputs(attributes, token_offsets, values, weight);
+  columns = checked(columns, "the pattern's columns", ScalarType::Int, held->weight_shape, weight);
+  scored_pairs = checked(scored_pairs, "scored_pairs", ScalarType::Bool, {labels, labels}, weight);
+  sequence_offsets = sparse::checked_offsets(sequence_offsets, "sequence_offsets", weight);
+  tags = checked(tags, "labels", ScalarType::Long, {inputs.tokens()}, weight);
+  row_shares = checked(row_shares, "row_shares", held->dtype, {rows}, weight);
+  transition_shares =
+      checked(transition_shares, "transition_shares", held->dtype, {labels, labels}, weight);
+  held->sequences = sequence_offsets.numel() - 1;
+
+  with_scalar(held->dtype, [&]<class Scalar>(Scalar) {
+    const Task<Scalar> task{
+        inputs.bags<Scalar>(),
+        Layout::packed(held->sequences, inputs.tokens(), pointer<int64_t>(sequence_offsets)),
+        pointer<int64_t>(tags),
+        rows,
+        int(labels),
+        pointer<int64_t>(offsets),
+        pointer<int32_t>(columns),
+        pointer<bool>(scored_pairs)};
+    check_task(task, weight.numel());
+    const Rule<Scalar> rule{held->method,
+                            {pointer<Scalar>(row_shares), pointer<Scalar>(transition_shares)},
+                            Scalar(meta_lr.value_or(0)),
+                            Scalar(trace_decay)};
+    held->engine = meta_lr ? make_engine<Dual<Scalar>>(task, rule, pool())
+                           : make_engine<Scalar>(task, rule, pool());
+  });
+  return registry.add(held);
+}
+
+void drop(int64_t number) { registry.drop(number); }
+
+void load(int64_t number, int64_t plane, Tensor weight, Tensor transitions) {
+  const std::shared_ptr<Held> held = registry.find(number);
+  held->check(plane, weight, transitions);
+  held->use([&]<class Scalar>(Engine<Scalar>& engine, Scalar) {
+    engine.load(Plane(plane), {pointer<Scalar>(weight), pointer<Scalar>(transitions)}, pool());
+  });
+}
+
+void store(int64_t number, int64_t plane, Tensor weight, Tensor transitions) {
+  const std::shared_ptr<Held> held = registry.find(number);
+  held->check(plane, weight, transitions);
+  held->use([&]<class Scalar>(Engine<Scalar>& engine, Scalar) {
+    engine.store(Plane(plane), {pointer<Scalar>(weight), pointer<Scalar>(transitions)}, pool());
+  });
+}
+
+Tensor run(int64_t number, Tensor order, int64_t batch_size, OptionalTensor schedule) {
+  const std::shared_ptr<Held> held = registry.find(number);
+  const int64_t count = order.numel();
+  require(batch_size >= 1, "batch_size must be at least 1, got ", batch_size);
+  require(bool(schedule) == (held->method != Method::gradient),
+          "steps need a schedule, and a gradient takes none");
+  batch_size = std::clamp<int64_t>(count, 1, batch_size);
+  order = checked(order, "order", ScalarType::Long, {count}, order);
+  schedule =
+      checked(schedule, "schedule", ScalarType::Double, {ceil_div(count, batch_size), 2}, order);
+  check_range(pointer<int64_t>(order), count, held->sequences, "order");
+  const Tensor likelihoods = empty({count}, ScalarType::Double, order);
+  const Steps steps{count, batch_size, pointer<int64_t>(order), pointer<double>(schedule),
+                    pointer<double>(likelihoods)};
+  held->use([&](auto& engine, auto) { engine.run(steps, pool()); });
+  return likelihoods;
+}
+
+}  // namespace
+
+CRF_LIBRARY(library) {
+  library.def(
+      "make_engine(Tensor weight, Tensor? offsets, Tensor? columns, Tensor "
+      "scored_pairs, " CRF_BAGS_SCHEMA
+      ", Tensor sequence_offsets, Tensor labels, Tensor? row_shares, Tensor? transition_shares,"
+      " float? meta_lr, float trace_decay) -> int");
+  library.def("drop_engine(int engine) -> ()");
+  library.def("load(int engine, int plane, Tensor weight, Tensor transitions) -> ()");
+  library.def("store(int engine, int plane, Tensor(a!) weight, Tensor(b!) transitions) -> ()");
+  library.def("run(int engine, Tensor order, int batch_size, Tensor? schedule) -> Tensor");
+}
+
+CRF_LIBRARY_IMPL(CPU, library) {
+  library.impl("make_engine", TORCH_BOX(&make));
+  library.impl("load", TORCH_BOX(&load));
+  library.impl("store", TORCH_BOX(&store));
+  library.impl("run", TORCH_BOX(&run));
+}
+
+CRF_LIBRARY_IMPL(CompositeExplicitAutograd, library) {
+  library.impl("drop_engine", TORCH_BOX(&drop));
+}
+
+}  // namespace crf::training::cpu

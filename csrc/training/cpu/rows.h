@@ -1,0 +1,193 @@
+// Units to token scores, and the scores' gradients back to units.
+#pragma once
+
+#include "core/dual_simd.h"
+#include "training/cpu/entries.h"
+
+namespace crf::training::cpu {
+
+// A plain array is one plane of scalars, and a dual one is two: values, then tangents.
+template <class Number>
+inline constexpr int kParts = kIsDual<Number> ? 2 : 1;
+
+template <class Array>
+CRF_INLINE auto plane_of(Array array, int part) {
+  if constexpr (std::is_class_v<Array>) {
+    return part ? array.tangent : array.value;
+  } else {
+    return array;
+  }
+}
+
+template <class Number>
+Pointer<Number> array_of(Plain<Number>* values, Plain<Number>* tangents) {
+  if constexpr (kIsDual<Number>) {
+    return {values, tangents};
+  } else {
+    return values;
+  }
+}
+
+template <class Scalar>
+CRF_INLINE const Scalar* as_input(Scalar* array) {
+  return array;
+}
+template <class Scalar>
+CRF_INLINE DualInput<Scalar> as_input(DualPointer<Scalar> array) {
+  return {array.value, array.tangent};
+}
+
+// Entries between asking for a unit and reading it: enough to cover a miss to memory.
+inline constexpr int64_t kLookahead = 24;
+
+// A row of `Bytes`-wide vectors. Fixed > 0 is their number, which lets the loops unroll.
+template <class Scalar, int Bytes, int Fixed>
+struct Row {
+  using Vector = typename simd::VectorOf<Scalar, Bytes>::Type;
+  using Lanes = typename simd::VectorOf<simd::Bits<Scalar>, Bytes>::Type;
+  static constexpr int kLanes = Bytes / sizeof(Scalar);
+
+  int given_width;
+
+  CRF_INLINE int width() const { return Fixed ? Fixed * kLanes : given_width; }
+  static CRF_INLINE Vector& at(Scalar* address) { return *reinterpret_cast<Vector*>(address); }
+
+  CRF_INLINE void prefetch(const Scalar* row) const {
+    if constexpr (Fixed == 0) {
+      __builtin_prefetch(row);  // the hardware follows on
+    } else {
+      for (int j = 0; j < width(); j += 64 / sizeof(Scalar)) __builtin_prefetch(row + j);
+    }
+  }
+
+  // to += factor * from
+  CRF_INLINE void add(Scalar* to, Scalar factor, Scalar* from) const {
+#pragma GCC unroll 4
+    for (int j = 0; j < width(); j += kLanes) at(to + j) += factor * at(from + j);
+  }
+
+  // The same, where `mask` has a bit.
+  CRF_INLINE void add(Scalar* to, Scalar factor, Scalar* from, const uint32_t* mask) const {
+    Lanes bits;
+    for (int lane = 0; lane < kLanes; ++lane) bits[lane] = 1u << lane;
+#pragma GCC unroll 4
+    for (unsigned j = 0; j < unsigned(width()); j += kLanes) {
+      const Lanes word = Lanes{} + mask[j / kMaskBits];
+      const Vector old = at(to + j);
+      at(to + j) = word & bits << j % kMaskBits ? old + factor * at(from + j) : old;
+    }
+  }
+};
+
+template <class Scalar, int Alignment, int MostFixed, class Body>
+CRF_INLINE void with_row(int width, const Body& body) {
+  constexpr int kBytes = std::min<int>(simd::kBytes, Alignment * sizeof(Scalar));
+  using Candidate = Row<Scalar, kBytes, MostFixed>;
+  if constexpr (MostFixed > 0) {
+    if (width != MostFixed * Candidate::kLanes) {
+      return with_row<Scalar, Alignment, MostFixed - 1>(width, body);
+    }
+  }
+  body(Candidate{width});
+}
+
+// One kind of unit in one sequence. `scores` are its first token's, and `table` starts at slot 0.
+template <class Number>
+class UnitPass {
+  using Scalar = Plain<Number>;
+
+ public:
+  UnitPass(const Slots& slots, int kind, EntryList<Scalar> list, Pointer<Number> table,
+           Pointer<Number> scores)
+      : units_(slots.units[kind]),
+        piece_columns_(kind == kPiece ? slots.piece_columns.data() : nullptr),
+        is_pair_(kind == kPairRow),
+        list_(list),
+        table_(table + units_.first_slot),
+        scores_(scores + units_.first_column),
+        score_step_(kParts<Number> * slots.row_width) {}
+
+  // scores[token] += value * table[unit]
+  void sum() const {
+    const int32_t* const columns = piece_columns_;
+    if (columns) {
+      return each(Piece{}, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
+        const Quad terms = value * Piece::at(unit);
+#pragma GCC unroll 4
+        for (int n = 0; n < kPieceWidth; ++n) scores[columns[index * kPieceWidth + n]] += terms[n];
+      });
+    }
+    with_kind([&](auto row) {
+      each(row, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t) {
+        row.add(scores, value, unit);
+      });
+    });
+  }
+
+  // table[unit] += factor(unit) * value * scores[token]. With `Masked`, slots that hold no weight
+  // stay as they are.
+  template <bool Masked, class Factor>
+  void spread(const Factor factor) const {
+    const int32_t* const columns = piece_columns_;
+    if (columns) {
+      return each(Piece{}, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
+        const int32_t* at = columns + index * kPieceWidth;
+        const Quad terms{scores[at[0]], scores[at[1]], scores[at[2]], scores[at[3]]};
+        Piece::at(unit) += factor(index) * value * terms;
+      });
+    }
+    const uint32_t* const masks = Masked && !units_.masks.empty() ? units_.masks.data() : nullptr;
+    with_kind([&](auto row) {
+      each(row, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
+        if (!Masked || !masks) return row.add(unit, factor(index) * value, scores);
+        row.add(unit, factor(index) * value, scores,
+                masks + index * ceil_div(row.width(), kMaskBits));
+      });
+    });
+  }
+
+ private:
+  using Piece = Row<Scalar, kPieceWidth * sizeof(Scalar), 1>;
+  using Quad = typename Piece::Vector;
+
+  template <class Body>
+  CRF_INLINE void with_kind(const Body& body) const {
+    constexpr int kMostFixed = sizeof(Scalar) == 4 ? 4 : 0;
+    if (is_pair_) return with_row<Scalar, kPairAlignment, 0>(units_.width, body);
+    with_row<Scalar, kStateAlignment, kMostFixed>(units_.width, body);
+  }
+
+  // Calls visit(unit's slots, token's scores, value, unit) for each entry and plane.
+  template <class Shape, class Visit>
+  __attribute__((noinline)) void each(const Shape row, const Visit visit) const {
+    const auto [entries, values, count] = list_;
+    const Pointer<Number> table = table_, scores = scores_;
+    const int32_t* const columns = piece_columns_;
+    const int64_t score_step = score_step_;
+    const auto prefetch = [&](int64_t unit) CRF_INLINE_LAMBDA {
+      for (int plane = 0; plane < kParts<Number>; ++plane)
+        row.prefetch(plane_of(table, plane) + unit * row.width());
+      if constexpr (std::is_same_v<Shape, Piece>) __builtin_prefetch(columns + unit * kPieceWidth);
+    };
+    for (int64_t n = 0; n < std::min(count, kLookahead); ++n) prefetch(entries[n].unit);
+    for (int64_t n = 0; n < count; ++n) {
+      if (n + kLookahead < count) prefetch(entries[n + kLookahead].unit);
+      const int64_t unit = entries[n].unit, token = entries[n].token;
+      const Scalar value = values ? values[n] : 1;
+#pragma GCC unroll 2
+      for (int plane = 0; plane < kParts<Number>; ++plane) {
+        visit(plane_of(table, plane) + unit * row.width(),
+              plane_of(scores, plane) + token * score_step, value, unit);
+      }
+    }
+  }
+
+  const Units& units_;
+  const int32_t* const piece_columns_;
+  const bool is_pair_;
+  const EntryList<Scalar> list_;
+  const Pointer<Number> table_, scores_;
+  const int64_t score_step_;
+};
+
+}  // namespace crf::training::cpu

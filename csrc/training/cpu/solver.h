@@ -1,0 +1,148 @@
+// From the weights to the gradients of a few sequences' scores, on one thread.
+#pragma once
+
+#include "chain/cpu/forward_backward.h"
+#include "training/cpu/edge_chain.h"
+
+namespace crf::training::cpu {
+
+// Some sequences of a step, and what is known of them after it is solved.
+template <class Number>
+struct alignas(64) Part {
+  std::vector<int64_t> sequences;
+  std::vector<int64_t> offsets, tags;  // of their tokens, packed
+  std::vector<double> likelihoods;
+  // Gradients of the negative log-likelihood.
+  Pointer<Number> rows, transitions;
+  Buffer<Plain<Number>> row_memory, transition_memory;
+};
+
+// A token's row is its values, then any tangents.
+template <class Number>
+class Solver {
+  using Scalar = Plain<Number>;
+  using Rows = Pointer<Number>;
+
+ public:
+  Solver(const Slots& slots, const PairMap<Scalar>& map, const Entries<Scalar>& entries)
+      : slots_(slots), map_(map), entries_(entries), row_step_(kParts<Number> * slots.row_width) {}
+
+  void solve(Rows table, Part<Number>& part) {
+    const int64_t count = part.sequences.size();
+    const int width = slots_.transitions.width;
+    part.likelihoods.resize(count);
+    part.rows = carve(part.row_memory, part.offsets.back(), slots_.row_width);
+    part.transitions = carve(part.transition_memory, 1, width);
+    const Rows transitions = table + slots_.transitions.first_slot;
+    if (!slots_.has_edges()) return solve_together(table, transitions, part);
+
+    fill_numbers(part.transitions, width);
+    for (int64_t n = 0; n < count; ++n) {
+      const int64_t first = part.offsets[n], length = part.offsets[n + 1] - first;
+      const Rows scores = carve(scores_, length, slots_.row_width);
+      const Rows gradients = part.rows + first * row_step_;
+      start_from(transitions, length, scores);
+      score(table, part, n, scores);
+      double& value = part.likelihoods[n];
+      chain::cpu::with_width<Scalar>(
+          slots_.labels, [&]<int Fixed>(chain::cpu::Width<Scalar, Fixed> labels) {
+            value = EdgeChain<Number, Fixed>(slots_, map_, labels, scores, gradients,
+                                             part.tags.data() + first, length, trellis_)
+                        .solve(part.transitions);
+          });
+      if (std::isnan(value)) {
+        value = redo(scores, part.tags.data() + first, length, gradients, part.transitions);
+      }
+    }
+  }
+
+ private:
+  // [rows, kParts<Number>, width], and a vector's room after that.
+  static Rows carve(Buffer<Scalar>& memory, int64_t rows, int64_t width) {
+    Scalar* data = memory.reserve(rows * kParts<Number> * width + kLanes<Scalar>);
+    return array_of<Number>(data, data + width);
+  }
+
+  void start_from(Rows transitions, int64_t length, Rows scores) const {
+    const int pairs = slots_.transitions.width, width = slots_.row_width;
+    for (int64_t t = 0; t < length; ++t) {
+      for (int j = 0; j < width; j += kLanes<Scalar>) {
+        simd::store(scores + t * row_step_ + j,
+                    j < pairs ? simd::load(transitions + j) : Vector<Number>{});
+      }
+    }
+  }
+
+  void score(Rows table, const Part<Number>& part, size_t n, Rows scores) const {
+    if (n + 1 < part.sequences.size()) entries_.prefetch_start(part.sequences[n + 1]);
+    for (int kind = 0; kind < kKinds; ++kind) {
+      const EntryList<Scalar> list = entries_.of(part.sequences[n], kind, 0, entries_.shards());
+      if (list.count) UnitPass<Number>(slots_, kind, list, table, scores).sum();
+    }
+  }
+
+  // With shared transitions, the chain's kernels advance several sequences at once.
+  void solve_together(Rows table, Rows transitions, Part<Number>& part) {
+    const int64_t count = part.sequences.size(), tokens = part.offsets.back();
+    const Rows scores = carve(scores_, tokens, slots_.row_width);
+    std::fill_n(value_of(scores), tokens * row_step_, Scalar(0));
+    std::fill_n(value_of(part.rows), tokens * row_step_, Scalar(0));  // the padding too
+    for (int64_t n = 0; n < count; ++n) score(table, part, n, scores + part.offsets[n] * row_step_);
+    solve_generally(Layout::packed(count, tokens, part.offsets.data()), part.tags.data(),
+                    {scores, part.rows}, {transitions, part.transitions}, part.likelihoods.data());
+  }
+
+  // One sequence on whole matrices, which the chain's kernels solve in log space if they must.
+  double redo(Rows scores, const int64_t* tags, int64_t length, Rows gradients, Rows pair_sums) {
+    const int64_t size = slots_.labels * slots_.labels, offsets[] = {0, length};
+    const int states = slots_.first_state();
+    const Rows matrices = reserve_numbers<Number>(matrices_, 2 * length * size);
+    const Rows marginals = matrices + length * size;
+    const auto for_each_pair = [&](const auto& visit) {
+      for (int64_t t = 1; t < length; ++t) {
+        slots_.for_each_transition(
+            [&](int pair, int column) { visit(t * size + pair, t * row_step_ + column, column); });
+      }
+    };
+    fill_numbers(matrices, length * size);
+    std::fill_n(value_of(gradients), length * row_step_, Scalar(0));
+    for_each_pair([&](int64_t cell, int64_t at, int) { put(matrices + cell, scores[at]); });
+    double likelihood;
+    solve_generally(Layout::packed(1, length, offsets), tags, {scores + states, gradients + states},
+                    {matrices, marginals}, &likelihood);
+    for_each_pair([&](int64_t cell, int64_t at, int column) {
+      put(gradients + at, marginals[cell]);
+      put(pair_sums + column, pair_sums[column] + marginals[cell]);
+    });
+    return likelihood;
+  }
+
+  struct Scored {
+    Rows scores, gradients;
+  };
+
+  void solve_generally(Layout layout, const int64_t* tags, Scored states, Scored pairs,
+                       double* likelihoods) {
+    chain::Problem<Number> problem{.layout = layout,
+                                   .labels = slots_.labels,
+                                   .emissions = value_of(states.scores),
+                                   .row_stride = row_step_,
+                                   .transitions = as_input(pairs.scores),
+                                   .per_position = slots_.has_edges(),
+                                   .tags = tags};
+    if constexpr (kIsDual<Number>) problem.emission_tangents = states.scores.tangent;
+    general_.run(problem,
+                 {.emissions = states.gradients, .transitions = pairs.gradients, .factor = -1},
+                 array_of<Wide<Number>>(likelihoods, unwanted_.reserve(layout.sequences)));
+  }
+
+  const Slots& slots_;
+  const PairMap<Scalar>& map_;
+  const Entries<Scalar>& entries_;
+  const int64_t row_step_;
+  chain::cpu::ForwardBackward<Number> general_;
+  Buffer<double> unwanted_;  // the likelihoods' tangents
+  Buffer<Scalar> scores_, trellis_, matrices_;
+};
+
+}  // namespace crf::training::cpu

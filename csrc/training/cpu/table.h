@@ -1,0 +1,125 @@
+// The working copy of the weights, and the updates that take each weight on its own.
+#pragma once
+
+#include "training/cpu/rows.h"
+
+namespace crf::training::cpu {
+
+template <class Scalar>
+class Table {
+ public:
+  Table(const Slots& slots, const std::vector<Owned>& owned, const Rule<Scalar>& rule,
+        const Threads& threads)
+      : slots_(slots), meta_lr_(rule.meta_lr), trace_decay_(rule.trace_decay) {
+    for (const Plane plane : {kWeights, kTraces, kGradients, kProducts, kGains}) {
+      if (!has_plane(rule.method, plane)) continue;
+      planes_[plane].reserve(slots.size);
+      clear(plane, threads);
+    }
+    if (rule.method == Method::sgd) deal_shares(owned, rule.shares);
+  }
+
+  Scalar* operator[](int plane) const { return planes_[plane].data(); }
+
+  template <class Number>
+  Pointer<Number> from(Plane first) const {
+    return array_of<Number>((*this)[first], (*this)[first + 1]);
+  }
+
+  // SGD's share of the rate, for each unit and each transition's slot.
+  const Scalar* shares(int kind) const { return shares_[kind].data(); }
+  const Scalar* transition_shares() const { return transition_shares_.data(); }
+
+  void clear(Plane plane, const Threads& threads) const {
+    Scalar* data = (*this)[plane];
+    threads.in_slices(slots_.size, slots_.size / 4, [=](int64_t begin, int64_t end) {
+      std::fill(data + begin, data + end, Scalar(0));
+    });
+  }
+
+  void load(Plane plane, Weights<const Scalar> from, const Threads& threads) const {
+    Scalar *data = (*this)[plane], *transitions = data + slots_.transitions.first_slot;
+    slots_.for_each_weight(threads, [=](int64_t n, int64_t slot) { data[slot] = from.weight[n]; });
+    slots_.for_each_transition([=](int n, int slot) { transitions[slot] = from.transitions[n]; });
+  }
+
+  void store(Plane plane, Weights<Scalar> to, const Threads& threads) const {
+    const Scalar *data = (*this)[plane], *transitions = data + slots_.transitions.first_slot;
+    slots_.for_each_weight(threads, [=](int64_t n, int64_t slot) { to.weight[n] = data[slot]; });
+    std::fill_n(to.transitions, slots_.labels * slots_.labels, Scalar(0));
+    slots_.for_each_transition([=](int n, int slot) { to.transitions[n] = transitions[slot]; });
+  }
+
+  void prefetch(int64_t slot) const {
+    for (const Buffer<Scalar>& plane : planes_) __builtin_prefetch(plane.data() + slot, 1);
+  }
+
+  // SMD's step for these slots, which also clears their sums. A gain of 0 fixes a slot.
+  CRF_INLINE void meta_step(int64_t first, int count, Scalar rate) const {
+    meta_step(count, rate, meta_lr_, trace_decay_, (*this)[kWeights] + first,
+              (*this)[kTraces] + first, (*this)[kGains] + first, (*this)[kGradients] + first,
+              (*this)[kProducts] + first);
+  }
+
+  // The penalty's step, for slice `slice` of `slices`.
+  void shrink(Scalar decay, int slice, int slices) const {
+    const auto cut = [=](int64_t count) {
+      return std::pair(count * slice / slices, count * (slice + 1) / slices);
+    };
+    Scalar *const w = (*this)[kWeights], *const v = (*this)[kTraces], *const p = (*this)[kGains];
+    if (p) {
+      for (auto [n, end] = cut(slots_.size); n < end; ++n) {
+        const Scalar d = decay * p[n];
+        w[n] /= 1 + d;
+        v[n] = d == 0 ? v[n] : (v[n] - d * w[n]) / (1 + d);  // a fixed weight may be -inf
+      }
+      return;
+    }
+    for (int kind = 0; kind < kKinds; ++kind) {
+      const Units& units = slots_.units[kind];
+      for (auto [unit, end] = cut(units.count); unit < end; ++unit) {
+        const Scalar scale = 1 / (1 + decay * shares_[kind][unit]);
+        Scalar* row = w + units.slot(unit);
+        for (int j = 0, width = units.width; j < width; ++j) row[j] *= scale;
+      }
+    }
+    for (auto [n, end] = cut(slots_.transitions.width); n < end; ++n) {
+      w[slots_.transitions.first_slot + n] /= 1 + decay * transition_shares_[n];
+    }
+  }
+
+ private:
+  static CRF_INLINE void meta_step(int count, Scalar rate, Scalar meta_lr, Scalar trace_decay,
+                                   Scalar* __restrict w, Scalar* __restrict v, Scalar* __restrict p,
+                                   Scalar* __restrict g, Scalar* __restrict hv) {
+    for (int n = 0; n < count; ++n) {
+      const Scalar change = 1 - meta_lr * g[n] * v[n];
+      p[n] *= change < Scalar(0.5) ? Scalar(0.5) : change;
+      w[n] -= rate * p[n] * g[n];
+      v[n] = trace_decay * v[n] - rate * p[n] * (g[n] + trace_decay * hv[n]);
+      g[n] = hv[n] = 0;
+    }
+  }
+
+  void deal_shares(const std::vector<Owned>& owned, Weights<const Scalar> given) {
+    for (int kind = 0; kind < kKinds; ++kind) shares_[kind].resize(slots_.units[kind].count);
+    if (owned.empty())
+      std::copy_n(given.weight, shares_[kStateRow].size(), shares_[kStateRow].data());
+    for (size_t a = 0; a < owned.size(); ++a) {
+      for (int kind = 0; kind < kKinds; ++kind) {
+        std::fill_n(shares_[kind].data() + owned[a].first[kind], owned[a].count[kind],
+                    given.weight[a]);
+      }
+    }
+    transition_shares_.resize(slots_.transitions.width);
+    slots_.for_each_transition(
+        [&](int n, int slot) { transition_shares_[slot] = given.transitions[n]; });
+  }
+
+  const Slots& slots_;
+  const Scalar meta_lr_, trace_decay_;
+  Buffer<Scalar> planes_[kPlanes];
+  std::vector<Scalar> shares_[kKinds], transition_shares_;
+};
+
+}  // namespace crf::training::cpu
