@@ -172,18 +172,18 @@ class GrowingModel:
         )
 
     def _number_labels(self, corpus: Corpus) -> tuple[list[str], Tensor]:
-        found, tags = building.number_labels(corpus)
+        found, tags = corpus.columns[-1].map(str.__str__).sorted()  # as str, not NumPy's subclass
         numbers = {label: number for number, label in enumerate(self.labels)}
         renumbered = [numbers.setdefault(label, len(numbers)) for label in found]
         if len(numbers) > MAX_LABELS:
-            token = int((tags == renumbered.index(MAX_LABELS)).nonzero()[0])
+            token = int(np.argmax(tags == renumbered.index(MAX_LABELS)))
             raise ValueError(
                 f"{corpus.locate(token)}: one label more than the limit of {MAX_LABELS:,}; "
                 "check that the labels aren't the words"
             )
         if len(numbers) > len(self.labels):
             check_training_data(corpus)
-        return list(numbers), torch.from_numpy(np.array(renumbered, np.int64).take(tags.numpy()))
+        return list(numbers), torch.from_numpy(np.array(renumbered, np.int64).take(tags))
 
     def _transitions_with(self, wanted: Tensor) -> tuple[Tensor, Planes]:
         old, mask = len(self.labels), wanted.numpy().copy()

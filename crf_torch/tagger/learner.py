@@ -105,9 +105,9 @@ class Learner:
         counts, decayed = self._rows.take(part.rows, axis=1)
         decayed[part.rows >= len(model.dictionary)] = self._decay
         totals = rates.row_totals(part.batch, len(part.rows))
-        label_totals = rates.label_totals(part.tags, len(part.labels))
+        label_totals = torch.from_numpy(np.bincount(part.tags.numpy(), minlength=len(part.labels)))
         counts += totals[0].numpy()
-        label_counts = label_totals.clone()
+        label_counts = label_totals.double()
         label_counts[: len(self._label_counts)] += self._label_counts
 
         rows, pairs = torch.ones_like(totals[0]), torch.ones_like(part.transition_mask)
@@ -199,11 +199,9 @@ class Learner:
             for gains, share in zip(on_host[1], (factors, shares.transitions), strict=True):
                 torch.where(gains == 0, share, gains, out=gains)
             factors = on_host[1].weight
-        if owed.any():
-            missed = per_weight(torch.from_numpy(owed).float(), part.pattern)
-            shrinking = torch.exp(-missed * factors)
-            for plane in on_host[::2]:  # weights and traces
-                plane.weight.mul_(shrinking)
+        if owed.any():  # in NumPy, because waking PyTorch's threads can take longer than this
+            missed = per_weight(torch.from_numpy(owed.astype(np.float32)), part.pattern)
+            part.weights[::2] *= np.exp(-missed.numpy() * factors.numpy())  # weights and traces
 
         def placed(weights: Weights) -> Weights:
             return Weights(*(tensor.to(self._device) for tensor in weights))
