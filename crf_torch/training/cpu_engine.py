@@ -24,7 +24,7 @@ class CpuEngine:
     ) -> None:
         weight, transitions = (each.detach() for each in state.weights)
         corpus, labels = live_tokens(task)
-        self._operators, self._free, self._dtype = operators, task.transition_mask, weight.dtype
+        self._operators, self._free = operators, task.transition_mask
         self._sequences = corpus.num_sequences
         self._sequences_a_run = 1 + _TOKENS_A_RUN * self._sequences // max(corpus.num_tokens, 1)
         self._fixed: dict[int, Tensor] = {}  # each plane's transitions, as they were loaded
@@ -64,7 +64,7 @@ class CpuEngine:
 
     def steps(self, order: Tensor, batch_size: int, schedule: Tensor) -> Tensor:
         likelihoods = self._operators.run.default(self._number, order, batch_size, schedule)
-        return likelihoods.to(self._dtype)
+        return likelihoods.float()
 
     @torch.no_grad()
     def gradient(self, weights: Weights, out: Weights) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from crf_torch import _native
@@ -87,7 +88,9 @@ def make_engine(task: Task, state: State, method: Sgd | Smd | None) -> Engine:
     from crf_torch.training.cuda_engine import CudaEngine
     from crf_torch.training.reference import ReferenceEngine
 
-    operators = _native.operators("training", state.weights.weight.device)
+    weight = state.weights.weight
+    is_float32 = weight.dtype == torch.float32  # as taggers are; another would double the build
+    operators = _native.operators("training", weight.device) if is_float32 else None
     if operators is None:
         return ReferenceEngine(task, state, method)
     native = CudaEngine if hasattr(operators, "queue_steps") else CpuEngine  # CUDA may be emulated

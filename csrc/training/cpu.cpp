@@ -1,7 +1,6 @@
 // The CPU engines as operators. An engine lives here, and Python holds its number.
 #include <map>
 #include <mutex>
-#include <variant>
 
 #include "chain/problem.h"
 #include "core/offsets.h"
@@ -12,29 +11,23 @@
 namespace crf::training::cpu {
 namespace {
 
+using Scalar = float;
+constexpr ScalarType kDtype = ScalarType::Float;
+
 struct Held {
-  std::variant<std::unique_ptr<Engine<float>>, std::unique_ptr<Engine<double>>> engine;
+  std::unique_ptr<Engine<Scalar>> engine;
   Method method;
-  ScalarType dtype;
   Shape weight_shape, transition_shape;
   int64_t sequences;
   std::mutex busy;
-
-  // Calls body(engine, its scalar), one caller at a time.
-  template <class Body>
-  void use(const Body& body) {
-    const std::lock_guard lock(busy);
-    std::visit([&]<class Scalar>(std::unique_ptr<Engine<Scalar>>& each) { body(*each, Scalar{}); },
-               engine);
-  }
 
   void check(int64_t plane, const Tensor& weight, const Tensor& transitions) const {
     require(plane >= 0 && plane < kPlanes && has_plane(method, Plane(plane)),
             "this engine has no plane ", plane);
     require(weight.is_cpu() && weight.is_contiguous() && transitions.is_contiguous(),
             "weight and transitions must be contiguous, on the CPU");
-    checked(weight, "weight", dtype, weight_shape, weight);
-    checked(transitions, "transitions", dtype, transition_shape, weight);
+    checked(weight, "weight", kDtype, weight_shape, weight);
+    checked(transitions, "transitions", kDtype, transition_shape, weight);
   }
 };
 
@@ -72,7 +65,6 @@ void check_range(const Index* indices, int64_t count, int64_t limit, const char*
           Index(largest));
 }
 
-template <class Scalar>
 void check_task(const Task<Scalar>& task, int64_t weights) {
   check_offsets(task.corpus.offsets, task.corpus.sequences, task.corpus.tokens, "sequence_offsets");
   check_offsets(task.bags.offsets, task.bags.tokens, task.bags.entries, "token_offsets");
@@ -106,7 +98,7 @@ int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tens
 
   const auto held = std::make_shared<Held>();
   held->method = meta_lr ? Method::smd : row_shares ? Method::sgd : Method::gradient;
-  held->dtype = weight.scalar_type();
+  require(weight.scalar_type() == kDtype, "the engine takes float32, got ", weight.scalar_type());
   held->weight_shape = offsets ? Shape{weight.numel()} : Shape{rows, labels};
   held->transition_shape = {labels, labels};
   const sparse::BagInputs inputs(attributes, token_offsets, values, weight);
@@ -114,29 +106,27 @@ int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tens
   scored_pairs = checked(scored_pairs, "scored_pairs", ScalarType::Bool, {labels, labels}, weight);
   sequence_offsets = sparse::checked_offsets(sequence_offsets, "sequence_offsets", weight);
   tags = checked(tags, "labels", ScalarType::Long, {inputs.tokens()}, weight);
-  row_shares = checked(row_shares, "row_shares", held->dtype, {rows}, weight);
+  row_shares = checked(row_shares, "row_shares", kDtype, {rows}, weight);
   transition_shares =
-      checked(transition_shares, "transition_shares", held->dtype, {labels, labels}, weight);
+      checked(transition_shares, "transition_shares", kDtype, {labels, labels}, weight);
   held->sequences = sequence_offsets.numel() - 1;
 
-  with_scalar(held->dtype, [&]<class Scalar>(Scalar) {
-    const Task<Scalar> task{
-        inputs.bags<Scalar>(),
-        Layout::packed(held->sequences, inputs.tokens(), pointer<int64_t>(sequence_offsets)),
-        pointer<int64_t>(tags),
-        rows,
-        int(labels),
-        pointer<int64_t>(offsets),
-        pointer<int32_t>(columns),
-        pointer<bool>(scored_pairs)};
-    check_task(task, weight.numel());
-    const Rule<Scalar> rule{held->method,
-                            {pointer<Scalar>(row_shares), pointer<Scalar>(transition_shares)},
-                            Scalar(meta_lr.value_or(0)),
-                            Scalar(trace_decay)};
-    held->engine = meta_lr ? make_engine<Dual<Scalar>>(task, rule, pool())
-                           : make_engine<Scalar>(task, rule, pool());
-  });
+  const Task<Scalar> task{
+      inputs.bags<Scalar>(),
+      Layout::packed(held->sequences, inputs.tokens(), pointer<int64_t>(sequence_offsets)),
+      pointer<int64_t>(tags),
+      rows,
+      int(labels),
+      pointer<int64_t>(offsets),
+      pointer<int32_t>(columns),
+      pointer<bool>(scored_pairs)};
+  check_task(task, weight.numel());
+  const Rule<Scalar> rule{held->method,
+                          {pointer<Scalar>(row_shares), pointer<Scalar>(transition_shares)},
+                          Scalar(meta_lr.value_or(0)),
+                          Scalar(trace_decay)};
+  held->engine = meta_lr ? make_engine<Dual<Scalar>>(task, rule, pool())
+                         : make_engine<Scalar>(task, rule, pool());
   return registry.add(held);
 }
 
@@ -145,17 +135,16 @@ void drop(int64_t number) { registry.drop(number); }
 void load(int64_t number, int64_t plane, Tensor weight, Tensor transitions) {
   const std::shared_ptr<Held> held = registry.find(number);
   held->check(plane, weight, transitions);
-  held->use([&]<class Scalar>(Engine<Scalar>& engine, Scalar) {
-    engine.load(Plane(plane), {pointer<Scalar>(weight), pointer<Scalar>(transitions)}, pool());
-  });
+  const std::lock_guard lock(held->busy);
+  held->engine->load(Plane(plane), {pointer<Scalar>(weight), pointer<Scalar>(transitions)}, pool());
 }
 
 void store(int64_t number, int64_t plane, Tensor weight, Tensor transitions) {
   const std::shared_ptr<Held> held = registry.find(number);
   held->check(plane, weight, transitions);
-  held->use([&]<class Scalar>(Engine<Scalar>& engine, Scalar) {
-    engine.store(Plane(plane), {pointer<Scalar>(weight), pointer<Scalar>(transitions)}, pool());
-  });
+  const std::lock_guard lock(held->busy);
+  held->engine->store(Plane(plane), {pointer<Scalar>(weight), pointer<Scalar>(transitions)},
+                      pool());
 }
 
 Tensor run(int64_t number, Tensor order, int64_t batch_size, OptionalTensor schedule) {
@@ -172,7 +161,8 @@ Tensor run(int64_t number, Tensor order, int64_t batch_size, OptionalTensor sche
   const Tensor likelihoods = empty({count}, ScalarType::Double, order);
   const Steps steps{count, batch_size, pointer<int64_t>(order), pointer<double>(schedule),
                     pointer<double>(likelihoods)};
-  held->use([&](auto& engine, auto) { engine.run(steps, pool()); });
+  const std::lock_guard lock(held->busy);
+  held->engine->run(steps, pool());
   return likelihoods;
 }
 

@@ -6,8 +6,5 @@ namespace crf::training::cpu {
 template std::unique_ptr<Engine<float>> make_engine<Dual<float>>(const Task<float>&,
                                                                  const Rule<float>&,
                                                                  const Threads&);
-template std::unique_ptr<Engine<double>> make_engine<Dual<double>>(const Task<double>&,
-                                                                   const Rule<double>&,
-                                                                   const Threads&);
 
 }  // namespace crf::training::cpu

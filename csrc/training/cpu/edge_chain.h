@@ -64,7 +64,7 @@ class EdgeChain {
   using Rows = Pointer<Number>;
   using Width = chain::cpu::Width<Scalar, Fixed>;
   static constexpr int kStep = kLanes<Scalar>;
-  static constexpr Scalar kLargestPull = sizeof(Scalar) == 4 ? Scalar(0x1p80) : Scalar(0x1p900);
+  static constexpr Scalar kLargestPull = 0x1p80;
   static constexpr Scalar kSlack = 8 * kLargestPull * std::numeric_limits<Scalar>::min();
 
  public:

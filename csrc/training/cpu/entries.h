@@ -29,14 +29,15 @@ class Entries {
  public:
   static constexpr int kMostShards = 64;
 
-  Entries(const Task<Scalar>& task, const std::vector<Owned>& owned, const Threads& threads)
+  Entries(const Task<Scalar>& task, const Slots& slots, const std::vector<Owned>& owned,
+          const Threads& threads)
       : shards_(shards_for(task)), lists_(kKinds * shards_) {
     const int64_t sequences = task.corpus.sequences;
     offsets_.assign(sequences * lists_ + 1, 0);
     // List n is counted in offsets_[n + 1], which then runs from the list's start to its end.
     const auto for_each_unit = [&](const auto& visit) {
       threads.in_slices(sequences, 4 * task.bags.entries, [&](int64_t begin, int64_t end) {
-        for (int64_t b = begin; b < end; ++b) list_units(task, owned, b, visit);
+        for (int64_t b = begin; b < end; ++b) list_units(task, slots, owned, b, visit);
       });
     };
     for_each_unit([](int64_t& count, Entry, int64_t) { ++count; });
@@ -71,7 +72,7 @@ class Entries {
   }
 
  private:
-  // Neighbours go together, so that no cache line has two owners.
+  // Neighbours go together, so that no cache line has two owners. Pair rows are whole lines.
   static constexpr int kNeighbours = 16;
   static constexpr int kEntriesAShard = 12;
 
@@ -81,8 +82,8 @@ class Entries {
   }
 
   template <class Visit>
-  void list_units(const Task<Scalar>& task, const std::vector<Owned>& owned, int64_t sequence,
-                  const Visit& visit) {
+  void list_units(const Task<Scalar>& task, const Slots& slots, const std::vector<Owned>& owned,
+                  int64_t sequence, const Visit& visit) {
     constexpr int64_t kLookahead = 16;
     const sparse::Bags<Scalar> bags = task.bags;
     int64_t* const lists = &offsets_[sequence * lists_ + 1];
@@ -91,10 +92,11 @@ class Entries {
     for (int32_t t = 0; t < length; ++t) {
       for (int64_t n = offsets[t], end = offsets[t + 1]; n < end; ++n) {
         const auto add = [&](int kind, int32_t unit) {
-          visit(lists[kind * shards + (unit / kNeighbours & (shards - 1))], Entry{unit, t}, n);
+          const int group = kind == kPairRow ? unit : unit / kNeighbours;
+          visit(lists[kind * shards + (group & (shards - 1))], Entry{unit, t}, n);
         };
         if (owned.empty()) {
-          add(kStateRow, bags.attributes[n]);
+          add(kStateRow, slots.plain_rows[bags.attributes[n]]);
           continue;
         }
         __builtin_prefetch(&owned[bags.attributes[std::min(n + kLookahead, bags.entries - 1)]]);

@@ -38,7 +38,7 @@ CRF_INLINE DualInput<Scalar> as_input(DualPointer<Scalar> array) {
 }
 
 // Entries between asking for a unit and reading it: enough to cover a miss to memory.
-inline constexpr int64_t kLookahead = 24;
+inline constexpr int64_t kLookahead = 32, kWideLookahead = 4;
 
 // A row of `Bytes`-wide vectors. Fixed > 0 is their number, which lets the loops unroll.
 template <class Scalar, int Bytes, int Fixed>
@@ -53,11 +53,7 @@ struct Row {
   static CRF_INLINE Vector& at(Scalar* address) { return *reinterpret_cast<Vector*>(address); }
 
   CRF_INLINE void prefetch(const Scalar* row) const {
-    if constexpr (Fixed == 0) {
-      __builtin_prefetch(row);  // the hardware follows on
-    } else {
-      for (int j = 0; j < width(); j += 64 / sizeof(Scalar)) __builtin_prefetch(row + j);
-    }
+    for (int j = 0; j < width(); j += 64 / sizeof(Scalar)) __builtin_prefetch(row + j);
   }
 
   // to += factor * from
@@ -71,10 +67,14 @@ struct Row {
     Lanes bits;
     for (int lane = 0; lane < kLanes; ++lane) bits[lane] = 1u << lane;
 #pragma GCC unroll 4
-    for (unsigned j = 0; j < unsigned(width()); j += kLanes) {
-      const Lanes word = Lanes{} + mask[j / kMaskBits];
-      const Vector old = at(to + j);
-      at(to + j) = word & bits << j % kMaskBits ? old + factor * at(from + j) : old;
+    for (int first = 0; first < width(); first += kMaskBits) {
+      const Lanes word = Lanes{} + mask[unsigned(first) / kMaskBits];
+#pragma GCC unroll 16
+      for (int bit = 0; bit < kMaskBits; bit += kLanes) {
+        const int j = first + bit;
+        if (j < width())
+          at(to + j) += (word & bits << bit ? factor - Vector{} : Vector{}) * at(from + j);
+      }
     }
   }
 };
@@ -111,26 +111,35 @@ class UnitPass {
   void sum() const {
     const int32_t* const columns = piece_columns_;
     if (columns) {
-      return each(Piece{}, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
+      return each(Piece{}, nullptr, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
         const Quad terms = value * Piece::at(unit);
 #pragma GCC unroll 4
         for (int n = 0; n < kPieceWidth; ++n) scores[columns[index * kPieceWidth + n]] += terms[n];
       });
     }
     with_kind([&](auto row) {
-      each(row, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t) {
+      each(row, nullptr, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t) {
         row.add(scores, value, unit);
       });
     });
   }
 
-  // table[unit] += factor(unit) * value * scores[token]. With `Masked`, slots that hold no weight
-  // stay as they are.
+  // table[unit] += value * scores[token]
+  void spread() const {
+    spread<false>(nullptr, [](int64_t) { return Scalar(1); });
+  }
+
+  // The same, times rate * shares[unit]. Slots that hold no weight stay as they are.
+  void step(Scalar rate, const Scalar* shares) const {
+    spread<true>(shares, [=](int64_t unit) { return rate * shares[unit]; });
+  }
+
+ private:
   template <bool Masked, class Factor>
-  void spread(const Factor factor) const {
+  void spread(const Scalar* shares, const Factor factor) const {
     const int32_t* const columns = piece_columns_;
     if (columns) {
-      return each(Piece{}, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
+      return each(Piece{}, shares, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
         const int32_t* at = columns + index * kPieceWidth;
         const Quad terms{scores[at[0]], scores[at[1]], scores[at[2]], scores[at[3]]};
         Piece::at(unit) += factor(index) * value * terms;
@@ -138,7 +147,7 @@ class UnitPass {
     }
     const uint32_t* const masks = Masked && !units_.masks.empty() ? units_.masks.data() : nullptr;
     with_kind([&](auto row) {
-      each(row, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
+      each(row, shares, [=](Scalar* unit, Scalar* scores, Scalar value, int64_t index) {
         if (!Masked || !masks) return row.add(unit, factor(index) * value, scores);
         row.add(unit, factor(index) * value, scores,
                 masks + index * ceil_div(row.width(), kMaskBits));
@@ -146,32 +155,33 @@ class UnitPass {
     });
   }
 
- private:
   using Piece = Row<Scalar, kPieceWidth * sizeof(Scalar), 1>;
   using Quad = typename Piece::Vector;
 
   template <class Body>
   CRF_INLINE void with_kind(const Body& body) const {
-    constexpr int kMostFixed = sizeof(Scalar) == 4 ? 4 : 0;
+    constexpr int kMostFixed = 4;
     if (is_pair_) return with_row<Scalar, kPairAlignment, 0>(units_.width, body);
     with_row<Scalar, kStateAlignment, kMostFixed>(units_.width, body);
   }
 
   // Calls visit(unit's slots, token's scores, value, unit) for each entry and plane.
   template <class Shape, class Visit>
-  __attribute__((noinline)) void each(const Shape row, const Visit visit) const {
+  __attribute__((noinline)) void each(const Shape row, const Scalar* shares,
+                                      const Visit visit) const {
     const auto [entries, values, count] = list_;
     const Pointer<Number> table = table_, scores = scores_;
     const int32_t* const columns = piece_columns_;
-    const int64_t score_step = score_step_;
+    const int64_t score_step = score_step_, ahead = row.width() > 32 ? kWideLookahead : kLookahead;
     const auto prefetch = [&](int64_t unit) CRF_INLINE_LAMBDA {
       for (int plane = 0; plane < kParts<Number>; ++plane)
         row.prefetch(plane_of(table, plane) + unit * row.width());
+      if (shares) __builtin_prefetch(shares + unit);
       if constexpr (std::is_same_v<Shape, Piece>) __builtin_prefetch(columns + unit * kPieceWidth);
     };
-    for (int64_t n = 0; n < std::min(count, kLookahead); ++n) prefetch(entries[n].unit);
+    for (int64_t n = 0; n < std::min(count, ahead); ++n) prefetch(entries[n].unit);
     for (int64_t n = 0; n < count; ++n) {
-      if (n + kLookahead < count) prefetch(entries[n + kLookahead].unit);
+      if (n + ahead < count) prefetch(entries[n + ahead].unit);
       const int64_t unit = entries[n].unit, token = entries[n].token;
       const Scalar value = values ? values[n] : 1;
 #pragma GCC unroll 2

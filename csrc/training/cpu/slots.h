@@ -45,8 +45,9 @@ class Slots {
   // The transitions are one more pair row if there are edges, and else a [labels, labels] matrix.
   Units transitions;
   int64_t size = 0;
+  std::vector<int32_t> plain_rows;  // of each attribute of a plain model
 
-  // Fills `owned`, [attributes], unless the model is plain: then attribute a owns state row a.
+  // Fills `owned`, [attributes], unless the model is plain.
   template <class Scalar>
   Slots(const Task<Scalar>& task, std::vector<Owned>& owned) : labels(task.labels) {
     const std::vector<int32_t> pair_columns = number_pairs(task);
@@ -57,9 +58,13 @@ class Slots {
     transitions.count = 1;
     transitions.width = has_edges() ? units[kPairRow].width : labels * labels;
     if (task.offsets) {
-      deal_units(task.attributes, task.offsets, task.columns, owned);
+      owned.resize(task.attributes);
+      by_frequency(task, [&](int64_t a) {
+        owned[a] = deal_units(task.columns + task.offsets[a], task.columns + task.offsets[a + 1]);
+      });
     } else {
-      units[kStateRow].count = task.attributes;
+      plain_rows.resize(task.attributes);
+      by_frequency(task, [&](int64_t a) { plain_rows[a] = units[kStateRow].count++; });
     }
     const int states = labels + (units[kPiece].count > 0);  // with the spare column
     row_width = round_up(first_state() + states, has_edges() ? kPairAlignment : kStateAlignment);
@@ -84,8 +89,8 @@ class Slots {
       });
     }
     threads.in_slices(rows.count, rows.count * labels, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const int64_t index = row * labels, slot = rows.slot(row);
+      for (int64_t a = begin; a < end; ++a) {
+        const int64_t index = a * labels, slot = rows.slot(plain_rows[a]);
         for (int j = 0; j < labels; ++j) visit(index + j, slot + j);
       }
     });
@@ -118,26 +123,38 @@ class Slots {
     return found;
   }
 
-  // Units keep the attributes' order, which is that of first appearance: so the many attributes
-  // that only one sequence has lie side by side.
-  void deal_units(int64_t attributes, const int64_t* offsets, const int32_t* columns,
-                  std::vector<Owned>& owned) {
-    owned.resize(attributes);
-    for (int64_t a = 0; a < attributes; ++a) {
-      const int32_t *begin = columns + offsets[a], *end = columns + offsets[a + 1];
-      const int64_t states = std::lower_bound(begin, end, labels) - begin;
-      int64_t loose = 0;
-      for (const Kind kind : {kStateRow, kPairRow}) {
-        const int64_t count = kind == kStateRow ? states : end - begin - states;
-        owned[a].count[kind] = count > 0 && count * kSparsestRow >= units[kind].width;
-        if (!owned[a].count[kind]) loose += count;
-      }
-      owned[a].count[kPiece] = ceil_div<int64_t>(loose, kPieceWidth);
-      for (int kind = 0; kind < kKinds; ++kind) {
-        owned[a].first[kind] = units[kind].count;
-        units[kind].count += owned[a].count[kind];
+  // Visits the attributes in tiers, frequent ones first, so that those fill whole cache lines. A
+  // tier keeps the order of first appearance: the rare attributes of a sequence lie side by side.
+  template <class Scalar, class Visit>
+  static void by_frequency(const Task<Scalar>& task, const Visit& visit) {
+    constexpr int kTiers[] = {256, 255, 16, 3, 0};  // bounds on the hits, which stop at 255
+    std::vector<uint8_t> hits(task.attributes);
+    for (const int32_t a : std::span(task.bags.attributes, task.bags.entries)) {
+      hits[a] += hits[a] < UINT8_MAX;
+    }
+    for (size_t tier = 1; tier < std::size(kTiers); ++tier) {
+      for (int64_t a = 0; a < task.attributes; ++a) {
+        if (hits[a] >= kTiers[tier] && hits[a] < kTiers[tier - 1]) visit(a);
       }
     }
+  }
+
+  // New units for the attribute that has these columns.
+  Owned deal_units(const int32_t* begin, const int32_t* end) {
+    const int64_t states = std::lower_bound(begin, end, labels) - begin;
+    Owned own;
+    int64_t loose = 0;
+    for (const Kind kind : {kStateRow, kPairRow}) {
+      const int64_t count = kind == kStateRow ? states : end - begin - states;
+      own.count[kind] = count > 0 && count * kSparsestRow >= units[kind].width;
+      if (!own.count[kind]) loose += count;
+    }
+    own.count[kPiece] = ceil_div<int64_t>(loose, kPieceWidth);
+    for (int kind = 0; kind < kKinds; ++kind) {
+      own.first[kind] = units[kind].count;
+      units[kind].count += own.count[kind];
+    }
+    return own;
   }
 
   void place_weights(const int64_t* offsets, const int32_t* columns,

@@ -25,7 +25,7 @@ class Stepper final : public Engine<Plain<Number>> {
         tags_(task.tags, task.tags + task.corpus.tokens),
         slots_(task, owned),
         map_(slots_),
-        entries_(task, owned, threads),
+        entries_(task, slots_, owned, threads),
         table_(slots_, owned, rule, threads) {}
 
   void load(Plane plane, Weights<const Scalar> from, const Threads& threads) override {
@@ -152,21 +152,27 @@ class Stepper final : public Engine<Plain<Number>> {
     const bool is_sgd = !kIsDual<Number> && method_ == Method::sgd;
     const auto target = table_.template from<Number>(is_sgd ? kWeights : kGradients);
     for_each_solved([&](int64_t sequence, Pointer<Number> gradients) {
+      prefetch_rows(value_of(gradients), offsets_[sequence + 1] - offsets_[sequence]);
       for (int kind = 0; kind < kKinds; ++kind) {
         const EntryList<Scalar> list = entries_.of(sequence, kind, first_shard, end_shard);
         if (list.count == 0) continue;
         const UnitPass<Number> pass(slots_, kind, list, target, gradients);
         if (!is_sgd) {
-          pass.template spread<false>([](int64_t) { return Scalar(1); });
+          pass.spread();
         } else if constexpr (!kIsDual<Number>) {
-          pass.template spread<true>(
-              [=, shares = table_.shares(kind)](int64_t unit) { return -rate * shares[unit]; });
+          pass.step(-rate, table_.shares(kind));
         }
       }
     });
     for (int kind = 0; kIsDual<Number> && kind < kKinds; ++kind) {
       meta_step(kind, find_touched(kind, first_shard, end_shard, touched), rate);
     }
+  }
+
+  // Entries read a sequence's rows in no order that the hardware could foresee.
+  void prefetch_rows(const Scalar* rows, int64_t tokens) const {
+    const int64_t size = std::min<int64_t>(tokens * kParts<Number> * slots_.row_width, 1 << 15);
+    for (int64_t n = 0; n < size; n += 64 / sizeof(Scalar)) __builtin_prefetch(rows + n);
   }
 
   std::span<const int32_t> find_touched(int kind, int first_shard, int end_shard,

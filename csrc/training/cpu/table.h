@@ -13,13 +13,15 @@ class Table {
       : slots_(slots), meta_lr_(rule.meta_lr), trace_decay_(rule.trace_decay) {
     for (const Plane plane : {kWeights, kTraces, kGradients, kProducts, kGains}) {
       if (!has_plane(rule.method, plane)) continue;
-      planes_[plane].reserve(slots.size);
+      // Planes that began alike would compete for the same cache sets.
+      const int stagger = plane * kStagger;
+      planes_[plane] = memory_[plane].reserve(slots.size + stagger) + stagger;
       clear(plane, threads);
     }
     if (rule.method == Method::sgd) deal_shares(owned, rule.shares);
   }
 
-  Scalar* operator[](int plane) const { return planes_[plane].data(); }
+  Scalar* operator[](int plane) const { return planes_[plane]; }
 
   template <class Number>
   Pointer<Number> from(Plane first) const {
@@ -51,7 +53,7 @@ class Table {
   }
 
   void prefetch(int64_t slot) const {
-    for (const Buffer<Scalar>& plane : planes_) __builtin_prefetch(plane.data() + slot, 1);
+    for (const Scalar* plane : planes_) __builtin_prefetch(plane + slot, 1);
   }
 
   // SMD's step for these slots, which also clears their sums. A gain of 0 fixes a slot.
@@ -89,6 +91,7 @@ class Table {
   }
 
  private:
+  static constexpr int kStagger = 13 * 64 / sizeof(Scalar);
   static CRF_INLINE void meta_step(int count, Scalar rate, Scalar meta_lr, Scalar trace_decay,
                                    Scalar* __restrict w, Scalar* __restrict v, Scalar* __restrict p,
                                    Scalar* __restrict g, Scalar* __restrict hv) {
@@ -103,8 +106,9 @@ class Table {
 
   void deal_shares(const std::vector<Owned>& owned, Weights<const Scalar> given) {
     for (int kind = 0; kind < kKinds; ++kind) shares_[kind].resize(slots_.units[kind].count);
-    if (owned.empty())
-      std::copy_n(given.weight, shares_[kStateRow].size(), shares_[kStateRow].data());
+    for (size_t a = 0; a < slots_.plain_rows.size(); ++a) {
+      shares_[kStateRow][slots_.plain_rows[a]] = given.weight[a];
+    }
     for (size_t a = 0; a < owned.size(); ++a) {
       for (int kind = 0; kind < kKinds; ++kind) {
         std::fill_n(shares_[kind].data() + owned[a].first[kind], owned[a].count[kind],
@@ -118,7 +122,8 @@ class Table {
 
   const Slots& slots_;
   const Scalar meta_lr_, trace_decay_;
-  Buffer<Scalar> planes_[kPlanes];
+  Buffer<Scalar> memory_[kPlanes];
+  Scalar* planes_[kPlanes] = {};
   std::vector<Scalar> shares_[kKinds], transition_shares_;
 };
 
