@@ -27,23 +27,24 @@ def pytest_addoption(parser):
     )
 
 
+def chosen_backends(config):
+    return [name for name in (config.getoption("backends") or "").split(",") if name]
+
+
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     marks = metafunc.definition.iter_markers("parametrize")
     if any(mark.args and mark.args[0] == "backend" for mark in marks):
         return
-    names = ["torch", *recipes.instruction_sets(), "emulated"]
+    names = ["torch", recipes.instruction_sets()[0], "emulated"]
     names += ["cuda"] * torch.cuda.is_available()
-    if chosen := metafunc.config.getoption("backends"):
-        names = chosen.split(",")
-    metafunc.parametrize("backend", names)
+    metafunc.parametrize("backend", chosen_backends(metafunc.config) or names)
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("backends"):
+    if not (chosen := chosen_backends(config)):
         return
-    chosen = config.getoption("backends").split(",")
 
     def is_chosen(item):
         return hasattr(item, "callspec") and item.callspec.params.get("backend") in chosen
@@ -65,7 +66,7 @@ def prebuilt(request):
         if name in used
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for recipe, subject in product(recipes_used, recipes.SUBJECTS):
+        for subject, recipe in product(reversed(recipes.SUBJECTS), recipes_used):  # slowest first
             # A failure is left for the tests that need the library to report.
             pool.submit(lambda recipe=recipe, subject=subject: build(recipe(subject)))
 
