@@ -11,6 +11,7 @@ from crf_torch.data.template import Template, parse_template
 Window = tuple[int, ...]  # the rows that one attribute joins
 
 _WORD_WINDOWS: list[Window] = [(-2,), (-1,), (0,), (1,), (2,), (-1, 0), (0, 1)]
+_WORD_TRIPLES: list[Window] = [(-2, -1, 0), (-1, 0, 1), (0, 1, 2)]
 _TAG_WINDOWS: list[Window] = [
     tuple(range(first, first + size)) for size in (1, 2, 3) for first in range(-2, 4 - size)
 ]
@@ -18,9 +19,6 @@ _TAG_WINDOWS: list[Window] = [
 
 # A column with more distinct cells than this is taken to hold words, and not tags.
 _MOST_TAGS = 256
-
-
-_TRIPLES: list[Window] = [(-2, -1, 0), (-1, 0, 1), (0, 1, 2)]
 
 _GREEK = (
     "(?:alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|omicron|pi|rho"
@@ -75,7 +73,7 @@ def _conll2000_edges(columns: int, words: Collection[int]) -> Lines:
 
 
 def _jnlpba(columns: int, words: Collection[int]) -> Lines:
-    rules = _read("0", _WORD_WINDOWS + _TRIPLES)
+    rules = _read("0", _WORD_WINDOWS + _WORD_TRIPLES)
     for pattern in _SPELLING_TESTS.values():
         rules += _read(f'0|is("{pattern}")', _WORD_WINDOWS)
     return Lines(rules, rules, transitions=False)
@@ -110,8 +108,21 @@ def _tag_rules(column: int) -> list[str]:
     return _read(str(column), _TAG_WINDOWS) + pairs
 
 
+def _entities(columns: int, words: Collection[int]) -> Lines:
+    def affixes(row: int, field: str, *sizes: int) -> list[str]:
+        return [f"%x[{row},{field}|{end}({n})]" for end in ("prefix", "suffix") for n in sizes]
+
+    rules = [*_default(columns, words).states, *affixes(0, "0", 2, 3), *affixes(0, "0|lower", 5, 6)]
+    for row in (-1, 1):
+        rules += affixes(row, "0|lower", 2, 3, 4)
+    rules += [f'%x[0,0|lower|match("{part}")]' for part in ("^[a-z]+", "^(.+)-", "-([^-]+)$")]
+    # An edge weight can say that a word of some shape ends an entity, which no state weight can.
+    return Lines(rules, _read("0|shape", [(-1,), (0,)]))
+
+
 PRESETS = {
     "default": _default,
+    "entities": _entities,
     "conll2000": _conll2000,
     "conll2000-edges": _conll2000_edges,
     "jnlpba": _jnlpba,

@@ -122,9 +122,10 @@ def test_a_template_cannot_read_the_label(column, problem):
         template.require_columns(2, "data.txt")
 
 
+@pytest.mark.parametrize("preset", ["default", "entities"])
 @pytest.mark.parametrize("columns", [1, 2, 5])
-def test_the_default_preset_reads_every_column(columns):
-    template = resolve_template("default", columns)
+def test_the_general_presets_read_every_column(preset, columns):
+    template = resolve_template(preset, columns)
     assert {field.column for field in template.fields} == set(range(columns))
 
 
