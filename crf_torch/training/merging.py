@@ -22,7 +22,7 @@ from crf_torch.training.engine import Engine, State, Task, Weights
 from crf_torch.training.workers import Workers
 
 MERGES_AN_EPOCH = 4
-_CURVATURE = 1.0
+_CURVATURE = 0.3
 
 
 def per_weight(per_row: Tensor, pattern: Pattern | None) -> Tensor:

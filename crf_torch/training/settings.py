@@ -20,7 +20,7 @@ class _Defaults(NamedTuple):
 
 _DEFAULTS = {  # on the CPU, and on a GPU
     "sgd": (_Defaults(15, 32, DEFAULT_LR), _Defaults(30, 128, DEFAULT_LR)),
-    "smd": (_Defaults(15, 8, 0.03), _Defaults(30, 128, 0.01)),
+    "smd": (_Defaults(15, 32, 0.1), _Defaults(30, 128, 0.1)),
 }
 _L2, _META_LR, _TRACE_DECAY = 0.15, 0.01, 0.75
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
@@ -111,9 +111,9 @@ class Settings:
             epochs, schedule = self.epochs or defaults.epochs, self.schedule or "linear"
             suited = min(defaults.batch_size, max(1, sequences // _FEWEST_STEPS))
             batch_size = min(self.batch_size or suited, sequences)
-        # Whoever names both a rate and one of the textbook schedules means the textbook update.
-        is_plain = self.lr is not None and self.schedule in ("constant", "inverse")
         is_smd = optimizer == "smd"
+        # Whoever names a rate, with SMD or a textbook schedule, means the textbook update.
+        is_plain = self.lr is not None and (is_smd or self.schedule in ("constant", "inverse"))
         return Plan(
             optimizer,
             epochs,
@@ -121,7 +121,7 @@ class Settings:
             schedule=schedule,
             batch_size=batch_size,
             lr=self.lr or defaults.lr,
-            damping=_first(self.damping, not is_plain and not is_smd),
+            damping=_first(self.damping, not is_plain),
             meta_lr=_first(self.meta_lr, _META_LR) if is_smd else 0.0,
             trace_decay=_first(self.trace_decay, _TRACE_DECAY) if is_smd else 0.0,
             seed=self.seed or 0,

@@ -45,7 +45,7 @@ def test_otherwise_it_is_one_pass_that_may_continue_a_model(run):
     "options",
     [
         {"schedule": "inverse", "batch_size": 3, "lr": 0.05, "l2": 0.5, "seed": 4},
-        {"optimizer": "smd", "meta_lr": 0.1, "trace_decay": 0.5, "damping": True},
+        {"optimizer": "smd", "meta_lr": 0.1, "trace_decay": 0.5, "lr": 0.05, "damping": True},
         {"l1": 0.1, "weights": "observed", "init_weight": 0.05, "min_frequency": 2},
         {"format": "attributes", "edges": True},
     ],

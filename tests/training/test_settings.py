@@ -61,8 +61,9 @@ def test_only_an_l1_above_0_picks_lbfgs():
         ({"schedule": "constant", "lr": 0.01}, False),
         ({"schedule": "inverse", "lr": 0.01}, False),
         ({"schedule": "inverse", "lr": 0.01, "damping": True}, True),
-        ({"optimizer": "smd"}, False),
-        ({"optimizer": "smd", "damping": True}, True),
+        ({"optimizer": "smd"}, True),
+        ({"optimizer": "smd", "lr": 0.01}, False),
+        ({"optimizer": "smd", "damping": False}, False),
     ],
 )
 def test_when_damping_is_on(options, damping):
