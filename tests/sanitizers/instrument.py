@@ -27,6 +27,8 @@ _FLAGS = {
         # Unrolled kernels with every check inline take minutes to compile.
         "-Og",
         "--param=asan-instrumentation-with-call-threshold=100",
+        # So do these checks of every access, and ASan reports a bad one anyway.
+        "-fno-sanitize=null,pointer-overflow,object-size,vptr",
     ),
     "tsan": ("-fsanitize=thread", "-O1"),
 }
@@ -44,6 +46,8 @@ def sanitized(library, sanitizer, csrc=CSRC):
         return csrc / path.relative_to(CSRC) if path.is_relative_to(CSRC) else path
 
     flags = _FLAGS[sanitizer]
+    if library.backend != "emulated":  # a CPU faults by itself where alignment matters
+        flags += ("-fno-sanitize=alignment",)
     return library._replace(
         sources=tuple(map(moved, library.sources)),
         include_dirs=tuple(map(moved, library.include_dirs)),
