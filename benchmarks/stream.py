@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from measure import describe_machine, format_ratio, format_seconds, print_table
@@ -25,6 +25,7 @@ from crf_torch import Tagger
 SEQUENCES, EVENTS, LONGEST = 72_530, 605_241, 1_420
 LABELS = ("normal", "suspect", "attack")
 CALLS, TARGETS = 120, 20_000
+_TIMES = ("seconds", "process_seconds")
 
 # The peer's whole program. It prints the seconds that loading and the epoch took.
 CRFSUITE = """
@@ -104,12 +105,13 @@ def crfsuite_accuracy(model: Path, data: Path) -> float:
     return statistics.fmean(hits)
 
 
-def compare_streams(sequences: int = SEQUENCES, rounds: int = 5) -> None:
-    """Prints the medians of `rounds` runs of each trainer, taken in turns."""
+def measure_streams(sequences: int = SEQUENCES, rounds: int = 5) -> dict[str, Any]:
+    """The medians of `rounds` runs of each trainer, taken in turns, as JSON can hold them."""
     trainers = {
         "crf-torch": (train_ours, our_accuracy),
         "python-crfsuite": (train_crfsuite, crfsuite_accuracy),
     }
+    results: dict[str, Any] = {"sequences": sequences, "trainers": {}}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         training, fresh = folder / "training.txt", folder / "fresh.txt"
@@ -121,17 +123,23 @@ def compare_streams(sequences: int = SEQUENCES, rounds: int = 5) -> None:
             for name, (train, _) in trainers.items():
                 began = time.perf_counter()
                 samples[name].append((train(training, folder / name), time.perf_counter() - began))
-        accuracies = [score(folder / name, fresh) for name, (_, score) in trainers.items()]
+        for name, (_, score) in trainers.items():
+            figures = dict(zip(_TIMES, np.median(samples[name], axis=0).tolist(), strict=True))
+            results["trainers"][name] = figures | {"accuracy": score(folder / name, fresh)}
+    return results
 
-    ours, theirs = (np.median(times, axis=0) for times in samples.values())
+
+def print_streams(results: dict[str, Any]) -> None:
+    trainers = results["trainers"]
     rows = [
-        [name, *map(format_seconds, seconds), f"{100 * accuracy:.2f} %"]
-        for name, seconds, accuracy in zip(trainers, (ours, theirs), accuracies, strict=True)
+        [name, *(format_seconds(row[key]) for key in _TIMES), f"{100 * row['accuracy']:.2f} %"]
+        for name, row in trainers.items()
     ]
-    print(f"One pass over {sequences:,} generated sequences of system calls\n")
+    ratios = [trainers["python-crfsuite"][key] / trainers["crf-torch"][key] for key in _TIMES]
+    print(f"One pass over {results['sequences']:,} generated sequences of system calls\n")
     print_table(
         ["", "reading, features and fitting", "whole process", "accuracy on fresh data"],
-        [*rows, ["speed-up", *map(format_ratio, theirs / ours), ""]],
+        [*rows, ["speed-up", *map(format_ratio, ratios), ""]],
     )
     print("\nOur whole process imports PyTorch, and python-crfsuite's calibrates its rate.")
 
@@ -151,7 +159,7 @@ def main() -> None:
     if arguments.sequences < 100 or arguments.rounds < 1:
         parser.error("give at least 100 sequences and 1 round")
     print(describe_machine(), end="\n\n")
-    compare_streams(arguments.sequences, arguments.rounds)
+    print_streams(measure_streams(arguments.sequences, arguments.rounds))
 
 
 if __name__ == "__main__":
