@@ -92,14 +92,11 @@ def _reference_batch(
 def _fields(template: Template, corpus: Corpus) -> list[Column]:
     """The template's fields. Chains of filters that start alike share that work."""
     done = {Field(c, ()): column for c, column in enumerate(corpus.columns)}
-
-    def filtered(field: Field) -> Column:
-        if field not in done:
-            source = filtered(Field(field.column, field.filters[:-1]))
-            done[field] = source.map(field.filters[-1].function())
-        return done[field]
-
-    return [filtered(field) for field in template.fields]
+    for column, filters in template.fields:
+        for count_before, step in enumerate(filters):
+            if (field := Field(column, filters[: count_before + 1])) not in done:
+                done[field] = done[Field(column, filters[:count_before])].map(step.function())
+    return [done[field] for field in template.fields]
 
 
 def _native_arguments(template: Template, corpus: Corpus) -> tuple[torch.Tensor, ...]:
