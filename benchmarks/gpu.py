@@ -25,9 +25,15 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 
-# Each stage's steps, and its limit in seconds: under 8 minutes in all. The steps of a stage run
+# Each stage's steps, and its limit in seconds: under 9 minutes in all. The steps of a stage run
 # side by side, so whatever is timed has a stage to itself.
-STAGES = {("build",): 120, ("check", "tests", *TOOLS): 150, ("layer",): 110, ("trainer",): 90}
+STAGES = {
+    ("build",): 120,
+    ("check", "tests", *TOOLS): 150,
+    ("layer",): 110,
+    ("trainer",): 90,
+    ("reproduce",): 60,
+}
 STEPS = [step for stage in STAGES for step in stage]
 
 
@@ -58,8 +64,14 @@ def command_for(step: str, options: argparse.Namespace) -> list[str] | str:
     if step == "tests":
         workers = ["-n", str(min(6, os.cpu_count() or 1))] if find_spec("xdist") else []
         return [python, "-m", "pytest", "-q", "--tb=short", "-k", backend, *workers]
-    if step == "trainer" and options.data is None:
+    if step in ("trainer", "reproduce") and options.data is None:
         return "no data folder was given"
+    if step == "reproduce":
+        if not find_spec("pycrfsuite"):
+            return "python-crfsuite is not installed"
+        script = [python, "benchmarks/reproduce.py", options.data, "--device", options.device]
+        folder = options.report.resolve().with_name(f"{options.report.stem}-results")
+        return [*script, "--parts", "published", "--out", str(folder)]
     return {
         "build": [python, "-m", "crf_torch", "build"],
         "check": [python, "-m", "crf_torch", "info", "--check"],

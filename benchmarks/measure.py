@@ -145,6 +145,10 @@ def format_ratio(ratio: float) -> str:
     return f"{format_number(ratio)}x"
 
 
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.2f}"
+
+
 def format_bytes(count: int | None) -> str:
     return "-" if count is None else f"{count / 1e6:,.1f} MB"
 

@@ -9,21 +9,17 @@ take a few minutes, nearly all of it CRFsuite's; on a GPU the default is the qui
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import crfsuite_peer
 import measure
 import torch
-from measure import format_bytes, format_ratio, format_seconds, print_table
-from seqeval.metrics import f1_score
+from measure import format_bytes, format_ratio, format_seconds, percent, print_table
+from processes import Process, run_process
 
 from crf_torch import Tagger
 from crf_torch.data.expansion import collect_attributes
@@ -33,38 +29,6 @@ from crf_torch.data.presets import resolve_template
 PARTS = ("epoch", "tagging", "presets", "process", "copies")
 GPU_PARTS = ("epoch", "tagging", "presets")
 PEER_EPOCHS = 5
-
-# A child starts with its parent's peak memory, so a small interpreter stands between the two.
-LAUNCHER = """
-import json, resource, subprocess, sys, time
-began = time.perf_counter()
-output = subprocess.run(sys.argv[1:], check=True, stdout=subprocess.PIPE, text=True).stdout
-seconds = time.perf_counter() - began
-unit = 1 if sys.platform == "darwin" else 1024
-print(json.dumps([seconds, unit * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, output]))
-"""
-
-
-class Process(NamedTuple):
-    seconds: float
-    peak_bytes: int
-    output: str
-
-
-def run_process(*arguments: object, repeats: int = 1) -> Process:
-    """Runs Python with these arguments, and returns the run of median time."""
-    command = [sys.executable, "-c", LAUNCHER, sys.executable, *map(str, arguments)]
-    runs = []
-    for _ in range(repeats):
-        finished = subprocess.run(command, capture_output=True, text=True)
-        if finished.returncode:
-            raise SystemExit(finished.stderr)
-        runs.append(Process(*json.loads(finished.stdout)))
-    return sorted(runs)[repeats // 2]
-
-
-def percent(fraction: float) -> str:
-    return f"{100 * fraction:.2f}"
 
 
 def epoch_seconds(tagger: Tagger) -> float:
@@ -97,15 +61,11 @@ class Benchmark:
     def peer_sgd(self) -> tuple[Path, float]:
         """A model from CRFsuite's l2sgd, and its median epoch."""
         model = self.scratch / "l2sgd.crfsuite"
-        seconds = crfsuite_peer.train(self.train, model, "l2sgd", max_iterations=PEER_EPOCHS)
-        return model, statistics.median(seconds)
+        trainer = crfsuite_peer.Trainer(crfsuite_peer.read_examples(self.train))
+        return model, statistics.median(trainer.fit(model, "l2sgd", PEER_EPOCHS)["epoch_seconds"])
 
     def peer_f1(self, model: Path) -> float:
-        import pycrfsuite
-
-        with pycrfsuite.Tagger().open(str(model)) as tagger:
-            found = [tagger.tag(crfsuite_peer.features(each)) for each in self.test_sentences]
-        return f1_score([[token[-1] for token in each] for each in self.test_sentences], found)
+        return crfsuite_peer.f1(model, crfsuite_peer.read_examples(self.test))
 
     def check_same_features(self) -> None:
         _, dictionary = collect_attributes(resolve_template("conll2000", 2), read_corpus(self.test))
@@ -222,10 +182,7 @@ class Benchmark:
         tenfold = self.scratch / "tenfold.txt"
         tenfold.write_bytes((self.train.read_bytes() + b"\n\n") * 10)
         runs = [self.command_line(path, repeats=3) for path in (self.train, tenfold)]
-        figures = [
-            (json.loads(run.output.splitlines()[-1])["seconds"], run.seconds, run.peak_bytes)
-            for run in runs
-        ]
+        figures = [(run.report["seconds"], run.seconds, run.peak_bytes) for run in runs]
         rows = [
             [name, format_seconds(work), format_seconds(seconds), format_bytes(peak)]
             for name, (work, seconds, peak) in zip(("1 copy", "10 copies"), figures, strict=True)
