@@ -63,11 +63,11 @@ def _outcome(device: torch.device, name: str, workload: Workload) -> Outcome:
         errors = largest_errors(workload, device)
     except RuntimeError as error:
         return Outcome(str(device), name, False, str(error).partition("\n")[0])
-    passed = all(errors[dtype] <= tolerance for dtype, tolerance in TOLERANCES.items())
-    detail = (
-        f"off by {errors[torch.float32]:.0e} in float32, {errors[torch.float64]:.0e} in float64"
+    passed = all(error <= TOLERANCES[dtype] for dtype, error in errors.items())
+    detail = ", ".join(
+        f"{error:.0e} in float{8 * dtype.itemsize}" for dtype, error in errors.items()
     )
-    return Outcome(str(device), name, passed, detail)
+    return Outcome(str(device), name, passed, f"off by {detail}")
 
 
 def largest_errors(
@@ -77,7 +77,8 @@ def largest_errors(
     with _native.use_backend("torch"):
         expected = workload(_CPU, torch.float64)
     errors = {}
-    for dtype in TOLERANCES:
+    trains = getattr(workload, "func", workload) is training_results  # natively in float32 alone
+    for dtype in [torch.float32] if trains else TOLERANCES:
         with _native.use_backend(backend):
             actual = workload(device, dtype)
         distances = [_distance(*pair) for pair in zip(actual, expected, strict=True)]

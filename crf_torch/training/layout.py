@@ -14,11 +14,12 @@ from crf_torch.training.engine import State, Task, Weights
 
 def live_tokens(task: Task) -> tuple[SparseBatch, Tensor]:
     """The corpus and its labels without the tokens labelled -100. Sequences keep their numbers."""
-    corpus, live = task.corpus, task.labels != IGNORED_TAG
+    corpus = task.corpus
     values = None if corpus.values is None else corpus.values.detach()
-    if live.all():
+    if (task.labels.numpy() != IGNORED_TAG).all():  # NumPy wakes no threads for a stream's chunk
         offsets = corpus.token_offsets, corpus.sequence_offsets
         return SparseBatch(corpus.attributes, *offsets, values), task.labels
+    live = task.labels != IGNORED_TAG
     sizes, zero = corpus.token_offsets.diff(), corpus.token_offsets[:1]
     kept = live.repeat_interleave(sizes)
     shorter = SparseBatch(

@@ -6,6 +6,7 @@
 namespace crf::training::cuda {
 namespace {
 
+using Scalar = float;  // another would double the time to build
 using Tensors = std::vector<Tensor>;
 
 // The memory of a tensor that has this dtype and size, and is on the device of `beside`.
@@ -51,7 +52,6 @@ struct CheckedPlan : Plan {
 };
 
 // The tensors are in the order of Stretch's fields.
-template <class Scalar>
 Stretch<Scalar> stretch_of(const Tensors& parts, const CheckedPlan& plan, const Tensor& beside) {
   require(parts.size() == 8, "a stretch is 8 tensors, got ", parts.size());
   return {memory_of<int64_t>(parts[0], "sequence_offsets", plan.sequences + plan.steps, beside),
@@ -88,19 +88,16 @@ Tensors shuffle_corpus(Tensor attributes, Tensor token_offsets, Tensor values,
   Tensor device_plan = empty(shape_of(plan), ScalarType::Long, attributes);
   torch::stable::copy_(device_plan, plan, /*non_blocking=*/true);
 
-  with_scalar(values.scalar_type(), [&]<class Scalar>(Scalar) {
-    const int64_t tokens = labels.numel(), entries = attributes.numel();
-    const Corpus<Scalar> corpus{
-        {tokens, entries,
-         memory_of<int64_t>(token_offsets, "token_offsets", tokens + 1, attributes),
-         memory_of<int32_t>(attributes, "attributes", entries, attributes),
-         memory_if_any<Scalar>(values, "values", entries, attributes)},
-        memory_of<int64_t>(sequence_offsets, "sequence_offsets", sequences + 1, attributes),
-        memory_of<int64_t>(labels, "labels", tokens, attributes)};
-    launch(scope.queue, {host.sequences, kThreads}, shuffle_kernel<Scalar>, corpus,
-           Plan(pointer<int64_t>(device_plan), plan.size(1)), rows,
-           stretch_of<Scalar>(stretch, host, attributes));
-  });
+  const int64_t tokens = labels.numel(), entries = attributes.numel();
+  const Corpus<Scalar> corpus{
+      {tokens, entries, memory_of<int64_t>(token_offsets, "token_offsets", tokens + 1, attributes),
+       memory_of<int32_t>(attributes, "attributes", entries, attributes),
+       memory_if_any<Scalar>(values, "values", entries, attributes)},
+      memory_of<int64_t>(sequence_offsets, "sequence_offsets", sequences + 1, attributes),
+      memory_of<int64_t>(labels, "labels", tokens, attributes)};
+  launch(scope.queue, {host.sequences, kThreads}, shuffle_kernel<Scalar>, corpus,
+         Plan(pointer<int64_t>(device_plan), plan.size(1)), rows,
+         stretch_of(stretch, host, attributes));
   return stretch;
 }
 
@@ -126,7 +123,6 @@ class Model {
     rows.columns = memory_of<int32_t>(pattern[1], "columns", weight.numel(), weight);
   }
 
-  template <class Scalar>
   Weights<Scalar> like_weights(const Tensors& pair, const char* name) const {
     require(pair.size() == 2, name, " must be two tensors, got ", pair.size());
     return {memory_of<Scalar>(pair[0], name, weight.numel(), weight),
@@ -138,14 +134,13 @@ class Model {
   template <class Rule, class... Inputs>
   Tensor queue(const Tensors& stretch, const Tensor& plan, const Tensor& schedule, const Rule& rule,
                const Inputs&... inputs) const {
-    using Scalar = typename Rule::Scalar;
     const DeviceScope scope(weight);
     const CheckedPlan host(plan, rows.count);
-    const Tensor likelihoods = empty({host.sequences}, weight.scalar_type(), weight);
+    const Tensor likelihoods = empty({host.sequences}, ScalarType::Float, weight);
     const Training<Rule> training{rule,
                                   rows,
                                   {inputs...},
-                                  stretch_of<Scalar>(stretch, host, weight),
+                                  stretch_of(stretch, host, weight),
                                   host,
                                   memory_of<double>(schedule, "schedule", 2 * host.steps, plan),
                                   pointer<Scalar>(likelihoods)};
@@ -173,31 +168,25 @@ Tensor queue_steps(Tensors weights, Tensors pattern, int64_t widest, bool has_ed
                    Tensors stretch, Tensor plan, Tensor schedule, Tensors moved, Tensor row_shares,
                    Tensor transition_shares) {
   const Model model(weights, pattern, widest, has_edges);
-  return with_scalar(model.weight.scalar_type(), [&]<class Scalar>(Scalar) {
-    const Sgd<Scalar> rule{
-        model.like_weights<Scalar>(moved, "moved"),
-        memory_if_any<Scalar>(row_shares, "row_shares", model.rows.count, model.weight),
-        memory_of<Scalar>(transition_shares, "transition_shares", model.rows.pairs(),
-                          model.weight)};
-    return model.queue(stretch, plan, schedule, rule,
-                       model.like_weights<Scalar>(weights, "weights"));
-  });
+  const Sgd<Scalar> rule{
+      model.like_weights(moved, "moved"),
+      memory_if_any<Scalar>(row_shares, "row_shares", model.rows.count, model.weight),
+      memory_of<Scalar>(transition_shares, "transition_shares", model.rows.pairs(), model.weight)};
+  return model.queue(stretch, plan, schedule, rule, model.like_weights(weights, "weights"));
 }
 
 Tensor queue_smd_steps(Tensors weights, Tensors pattern, int64_t widest, bool has_edges,
                        Tensors stretch, Tensor plan, Tensor schedule, Tensors gains, Tensors traces,
                        Tensor transition_mask, double meta_lr, double trace_decay) {
   const Model model(weights, pattern, widest, has_edges);
-  return with_scalar(model.weight.scalar_type(), [&]<class Scalar>(Scalar) {
-    const Smd<Scalar> rule{
-        model.like_weights<Scalar>(weights, "weights"),
-        model.like_weights<Scalar>(gains, "gains"),
-        model.like_weights<Scalar>(traces, "traces"),
-        memory_of<bool>(transition_mask, "transition_mask", model.rows.pairs(), model.weight),
-        Scalar(meta_lr),
-        Scalar(trace_decay)};
-    return model.queue(stretch, plan, schedule, rule, rule.moved, rule.traces);
-  });
+  const Smd<Scalar> rule{
+      model.like_weights(weights, "weights"),
+      model.like_weights(gains, "gains"),
+      model.like_weights(traces, "traces"),
+      memory_of<bool>(transition_mask, "transition_mask", model.rows.pairs(), model.weight),
+      Scalar(meta_lr),
+      Scalar(trace_decay)};
+  return model.queue(stretch, plan, schedule, rule, rule.moved, rule.traces);
 }
 
 }  // namespace

@@ -29,12 +29,13 @@ class Case(NamedTuple):
     ignored: bool = False  # some labels are -100
     fixed: bool = False  # some transitions are no weights, and some of those are -inf
     extreme: bool = False  # rescaled probabilities lose the best path
+    steep: bool = False  # edge scores are about 30 to 100
     batch_size: int = 3
     rate: float = 0.2
 
     def __str__(self):
         flags = [name for name, value in self._asdict().items() if value is True]
-        return "-".join([self.kind, str(self.labels), *flags])
+        return "-".join([self.kind, str(self.labels), *flags, *["long"] * (max(self.lengths) > 64)])
 
 
 class Problem:
@@ -48,6 +49,8 @@ class Problem:
         self.owned = self._owned()  # bool [attributes, K] or [attributes, K + K * K]
         table = self._normal(*self.owned.shape) / case.most
         transitions, free = self._normal(labels, labels), torch.ones(labels, labels, dtype=bool)
+        if case.steep:
+            table[:, labels:] *= 30 * case.most
         if case.fixed:
             free = self._uniform(labels, labels) < 0.6
             unused = ~free & ~torch.eye(labels, dtype=bool)
@@ -83,7 +86,7 @@ class Problem:
             [case.rate / torch.arange(1, steps + 1), 0.002 * (torch.arange(steps) % 2)], 1
         ).double()
 
-    def state(self, method, device="cpu", dtype=torch.float64):
+    def state(self, method, device="cpu", dtype=torch.float32):
         """A new copy of the first state, with the parts that `method` has."""
         parts = self.first if method == "smd" else self.first[:1]
         return State(*(Weights(*(t.to(device, dtype, copy=True) for t in p)) for p in parts))
@@ -189,7 +192,7 @@ def attributes_of(problem, sequences):
 def expected_steps(case, method):
     """The likelihoods, and the last state."""
     problem, likelihoods = problem_of(case), []
-    state, settings = problem.state(method), problem.methods[method]
+    state, settings = problem.state(method, dtype=torch.float64), problem.methods[method]
     free, batches = problem.task.transition_mask, problem.order.split(case.batch_size)
     for chosen, (rate, decay) in zip(batches, problem.schedule, strict=True):
         values, gradients, products = derivatives(problem, chosen, state.weights, state.traces)

@@ -59,8 +59,9 @@ def test_weights_of_another_shape_or_dtype_are_refused(device, kind):
 def test_a_large_corpus_is_repeatable_and_agrees_with_the_cpu(device, kind, method):
     problem = large_problem(kind)
     expected = results(problem, method, "cpu", torch.float64)
-    assert_close(results(problem, method, device, torch.float64), expected, 1e-8)
-    assert_same_bits(results(problem, method, device), results(problem, method, device))
+    actual = results(problem, method, device)
+    assert_close(actual, expected, 1e-3)
+    assert_same_bits(results(problem, method, device), actual)
 
 
 @on_a_gpu

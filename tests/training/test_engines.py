@@ -38,6 +38,10 @@ CASES = [
     Case("observed", 70, SHORT, valued=True),
     Case("mixed", 70, SHORT),
     *(Case(kind, 4, (4, 0, 3, 1), extreme=True) for kind in ("plain", "observed", "mixed")),
+    Case("mixed", 4, steep=True, rate=0.02),
+    Case("edges", 22, (5, 0, 9, 2), steep=True, rate=0.02),
+    Case("edges", 3, (75, 2, 0, 131), rate=0.002),
+    Case("mixed", 17, (3, 70), fixed=True, batch_size=1, rate=0.002),
     # A token has over 32 attributes, and the first step has one of them over 1,024 times.
     *(Case(kind, 5, (9, 8, 7, 6), most=300, rate=1e-5) for kind in ("plain", "mixed")),
 ]
@@ -92,20 +96,30 @@ def assert_same_bits(actual, expected):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_an_engine_agrees_with_the_dense_computation(device, case, method):
+def test_an_engine_agrees_with_the_dense_computation(backend, device, case, method):
     expected = expected_results(case, method)
-    for dtype, tolerance in TOLERANCES.items():
+    # Large scores and long sums keep fewer digits.
+    is_hard = case.extreme or case.steep or case.most > 5 or max(case.lengths) > 64
+    for dtype in TOLERANCES if backend == "torch" else [torch.float32]:
         actual = results(problem_of(case), method, device, dtype)
         assert actual[0].dtype == (torch.float64 if method == "gradient" else dtype)
-        # Scores near 1,000 and sums of 1,000 terms keep fewer digits.
-        assert_close(actual, expected, tolerance * (10 if case.extreme or case.most > 5 else 1))
+        assert_close(actual, expected, TOLERANCES[dtype] * (10 if is_hard else 1))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_float32_gets_the_backends_own_engine_and_float64_the_reference(backend, device, method):
+    names = {"torch": "ReferenceEngine", "emulated": "CudaEngine", "cuda": "CudaEngine"}
+    problem = problem_of(Case("mixed", 3, SHORT))
+    single, double = (started(problem, method, device, dtype)[0] for dtype in TOLERANCES)
+    assert type(single).__name__ == names.get(backend, "CpuEngine")
+    assert type(double) is reference.ReferenceEngine
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_gradient_agrees_with_enumeration(device, kind):
     case = Case(kind, 3, SHORT, valued=True, fixed=True)
-    actual = results(problem_of(case), "gradient", device, torch.float64)
-    assert_close(actual, expected_gradient(case, enumeration), TOLERANCES[torch.float64])
+    actual = results(problem_of(case), "gradient", device)
+    assert_close(actual, expected_gradient(case, enumeration), TOLERANCES[torch.float32])
 
 
 @pytest.mark.parametrize("kind", ["plain", "mixed"])
@@ -157,7 +171,7 @@ def test_an_engine_works_on_a_copy_and_stores_the_parts_asked_for(device, kind, 
     problem = problem_of(Case(kind, 3, SHORT))
     engine, state = started(problem, method, device)
     take_steps(engine, problem)
-    original = problem.state(method, device, torch.float32)
+    original = problem.state(method, device)
     assert all(map(torch.equal, tensors(state), tensors(original)))
     weights = stored(engine, State(state.weights)).weights
     assert all(map(torch.equal, weights, stored(engine, state).weights))
@@ -208,9 +222,10 @@ def test_the_callers_autograd_mode_does_not_matter(device, method):
 @pytest.mark.parametrize("kind", ["plain", "mixed"])
 def test_results_repeat_bit_for_bit_on_any_number_of_threads(backend, device, kind, method):
     # Enough work for the CPU engine to share out. The emulator shuffles its blocks and lanes.
-    copies, counts = (1, (1, 1)) if backend in ("torch", "emulated") else (60, (1, 1, 2, 5))
-    lengths, size = (7, 0, 19, 12) * copies, 3 * copies
-    problem = problem_of(Case(kind, 9, lengths, 300, 12, valued=True, batch_size=size, rate=1e-3))
+    is_threaded = backend not in ("torch", "emulated")
+    copies, rows, counts = (120, 2000, (1, 1, 2, 5)) if is_threaded else (1, 50, (1, 1))
+    lengths, size = (7, 0, 19, 12) * copies, min(3 * copies, 64)
+    problem = problem_of(Case(kind, 17, lengths, rows, 12, valued=True, batch_size=size, rate=1e-3))
     before, runs = torch.get_num_threads(), []
     try:
         for count in counts:
@@ -220,6 +235,7 @@ def test_results_repeat_bit_for_bit_on_any_number_of_threads(backend, device, ki
         torch.set_num_threads(before)
     for run in runs[1:]:
         assert_same_bits(run, runs[0])
+    assert_close(runs[0], results(problem, method, "cpu", torch.float64), 3e-4)
 
 
 @pytest.mark.parametrize("method", STEPPING)
@@ -256,7 +272,7 @@ def test_an_engine_gives_the_weights_of_the_module_and_optimizer(device, kind, m
     schedule = torch.tensor([[0.1, 0.0]] * len(losses), dtype=torch.float64)
     actual = -engine.steps(order, 2, schedule).sum(), stored(engine, State(weights))
     expected = sum(losses), State(Weights(model.weight, model.transitions))
-    assert_close(actual, expected, TOLERANCES[torch.float64])
+    assert_close(actual, expected, TOLERANCES[torch.float32])
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -268,5 +284,5 @@ def test_a_corpus_past_a_limit_is_taken_in_parts(device, monkeypatch, limit, val
     for module in (reference, cuda_engine):
         monkeypatch.setattr(module, limit, value, raising=module is cuda_engine)
     case = Case(kind, 3, valued=True, batch_size=2)
-    actual = results(problem_of(case), method, device, torch.float64)
-    assert_close(actual, expected_results(case, method), TOLERANCES[torch.float64])
+    actual = results(problem_of(case), method, device)
+    assert_close(actual, expected_results(case, method), TOLERANCES[torch.float32])
