@@ -46,7 +46,8 @@ class Bench:
     def warm_up(self) -> None:
         """Builds and loads the kernels, so that no timed run does."""
         sentences = generate_sentences(20, seed=0)
-        Tagger(epochs=1, device=self.device).fit(sentences).evaluate(sentences)
+        for device in {self.device, torch.device("cpu")}:  # some runs are always on the CPU
+            Tagger(epochs=1, device=device).fit(sentences).evaluate(sentences)
 
     def attempt(self, name: str, run: Callable[..., Figures], *arguments: Any) -> Figures:
         """A run that fails leaves the rest of its table standing. Divergence is a result."""
