@@ -102,9 +102,14 @@ def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, T
     return padded.flatten(0, 1)[order], sizes
 
 
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
 _EQUIVALENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.embedding: _embedding,
     torch._pack_padded_sequence: _pack,
+    torch._weight_norm: _weight_norm,
 }
 
 

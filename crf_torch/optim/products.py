@@ -40,11 +40,12 @@ def differentiate(
             loss = checked_loss(closure())
         if not loss.requires_grad:
             raise ValueError(UNCONNECTED)
+        # Listed now, because an activation checkpoint gathers again during the backward pass.
+        owners = [*((each, None) for each in tangents), *(each[:2] for each in gathered)]
         sources = [*tangents, *(each.leaf for each in gathered)]
         gradients = torch.autograd.grad(
             loss, sources, allow_unused=True, create_graph=substitutes.needs_graph
         )
-        owners = [*((each, None) for each in tangents), *(each[:2] for each in gathered)]
         parts: dict[Tensor, list[Derivatives]] = {}
         for (parameter, rows), gradient in zip(owners, gradients, strict=True):
             if gradient is not None:

@@ -88,7 +88,7 @@ class SMD(Optimizer):
             raise FloatingPointError(
                 f"SMD diverged: the loss is {loss.item():.6g}, and the step is not finite, so it "
                 "was not taken; start again with a lower lr, meta_lr or trace_decay, and check "
-                "the inputs for NaN"
+                "the inputs for NaN and for gold paths that are impossible"
             )
         for parameter, update in updates.items():
             _commit(parameter, self.state[parameter], groups[parameter]["l2"], update)
@@ -167,4 +167,4 @@ def _write(tensor: Tensor, rows: Tensor | None, values: Tensor) -> None:
     if rows is None:
         tensor.copy_(values)
     else:
-        tensor.index_copy_(0, rows, values)
+        tensor.index_copy_(0, rows, values.to(tensor.dtype))

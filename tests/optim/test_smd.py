@@ -90,6 +90,7 @@ class Convolution(nn.Module):
         self.layers = nn.Sequential(nn.Conv1d(3, 4, 2), nn.BatchNorm1d(4), nn.GELU(), nn.Dropout())
         if gated:
             self.layers.extend([nn.SiLU(), nn.GroupNorm(2, 4), nn.Mish()])
+            nn.utils.parametrizations.weight_norm(self.layers[0])
         self.unused, self.checkpointed = nn.Linear(2, 2), checkpointed
         self.layers[0].bias.requires_grad_(False)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from crf_torch import SparseCRF, optim
 from crf_torch.sparse.pattern import Pattern
@@ -111,3 +112,29 @@ def test_a_batch_without_attributes_moves_only_the_transitions(device):
     for _ in range(2):
         optimizer.step(lambda: model.loss(batch, random_labels(batch, 3).to(device)))
     assert torch.equal(model.weight, weight) and not torch.equal(model.transitions, transitions)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older checkpoints lack forward mode")
+def test_an_activation_checkpoint_changes_nothing():
+    batch = random_batch((3, 2), attributes=6)
+    labels, states = random_labels(batch, 3), []
+    for call in (lambda f, *x: f(*x), lambda f, *x: checkpoint(f, *x, use_reentrant=False)):
+        model = random_model(6, 3, sparse=True, edges=[1])
+        optimizer = optim.SMD(model.parameters(), 0.1, 1.0)
+        for _ in range(3):
+            optimizer.step(lambda call=call, model=model: call(model.loss, batch, labels))
+        states.append(torch.stack([model.weight, optimizer.state[model.weight]["trace"]]))
+    assert_close(*states)
+
+
+def test_a_model_may_be_widened_between_steps():
+    batch = random_batch((3, 2), attributes=6)
+    labels, weights = random_labels(batch, 3), []
+    for first in (torch.float32, torch.float64):
+        model = random_model(6, 3, sparse=True)
+        optimizer = optim.SMD(model.parameters(), 0.1, 1.0)
+        for dtype in (first, torch.float64, torch.float64):
+            model.to(dtype)
+            optimizer.step(lambda model=model: model.loss(batch, labels))
+        weights.append(model.weight.float())
+    assert_close(*weights, torch.float32)
