@@ -43,7 +43,7 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
     "--template",
     type=INPUT,
     metavar="FILE|PRESET",
-    help="A CRF++ template, or a preset: default, conll2000, conll2000-edges or jnlpba.",
+    help="A CRF++ template, or a preset: default, entities, conll2000, conll2000-edges, jnlpba.",
 )
 @_choice("--weights", "all observed", "Which combinations of attribute and label get a weight.")
 @click.option(

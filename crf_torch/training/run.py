@@ -23,9 +23,11 @@ from crf_torch.training.settings import Plan, Settings
 from crf_torch.training.stepping import Stepping
 from crf_torch.training.workers import ALONE, Workers
 
-# Copies of the weights that each optimizer needs, besides the model's own and FullBatch's.
-_COPIES = {"sgd": 1.1, "smd": 5.5, "lbfgs": 2}
+# Numbers for each weight: in the engine's working copy, beside it, and in a checkpoint.
+_PLANES = {"sgd": 1, "smd": 5, "lbfgs": 2}
+_OTHER_COPIES = {"sgd": 0, "smd": 2, "lbfgs": 0}
 _SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4}
+_BYTES_AN_ENTRY = 10  # in the engine's own corpus
 _MATRICES = 20  # shaped like the transitions: copies, exponentials and partial gradients
 
 
@@ -68,7 +70,8 @@ class Run:
             if settings.device is not None:
                 model.to(settings.device)
             task = _task(model, batch, labels)
-            _require_room(model, settings.chosen_optimizer, spare_copies)
+            merge_copies = 4 * (workers.count > 1 and settings.chosen_optimizer == "sgd")
+            _require_room(model, task, settings.chosen_optimizer, spare_copies + merge_copies)
         self._model = model
         self.weights = Weights(model.weight.detach(), model.transitions.detach())
         self.tokens = workers.total(int((task.labels != IGNORED_TAG).sum()))
@@ -152,9 +155,15 @@ def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _O
     return FullBatch(task, weights, l1=plan.l1, l2=plan.l2, reduce=reduce)
 
 
-def _require_room(model: SparseCRF, optimizer: str, spare_copies: int) -> None:
+def _require_room(model: SparseCRF, task: Task, optimizer: str, spare_copies: int) -> None:
     weight, transitions = model.weight, model.transitions
-    needed = (_COPIES[optimizer] + spare_copies) * weight.nbytes + _MATRICES * transitions.nbytes
+    slots, indices = 1.1, 0  # for each weight, with the rows' padding
+    if task.pattern is not None:
+        is_ragged = bool((task.pattern.offsets % model.num_labels).any())
+        slots, indices = (4, 6) if is_ragged and weight.is_cpu else (1.1, 1)
+    copies = slots * _PLANES[optimizer] + indices + _OTHER_COPIES[optimizer] + spare_copies
+    needed = copies * weight.nbytes + _MATRICES * transitions.nbytes
+    needed += _BYTES_AN_ENTRY * len(task.corpus.attributes)
     if optimizer == "lbfgs":
         needed += memory_needed(Weights(weight, transitions))
     if weight.device.type in ("cpu", "cuda"):

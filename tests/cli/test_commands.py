@@ -152,7 +152,7 @@ def test_demo_says_that_it_is_generated_and_writes_nothing(run, folder):
         ("train - -o model --dev -", "", "Only one input"),
         ("train train.txt -o model --dev -", "a b X\n", "3 columns, but scoring needs 2"),
         ("train train.txt -o model --template -", "\x1b]0;x\n", "not '\\x1b]0;x'"),
-        ("train train.txt -o model --template nope", "", "the presets are default, conll2000"),
+        ("train train.txt -o model --template nope", "", "the presets are default, "),
         ("train train.txt -o model --device cuda:99", "", "cuda:99 isn't available"),
         ("train train.txt -o model --l2 -1", "", "l2"),
         ("train train.txt -o model --lr 1e38 --l2 0", "", "training diverged"),

@@ -53,7 +53,7 @@ def test_sgd_gives_the_weights_of_module_and_optimizer(device, schedule, batch_s
     model = SparseCRF(30, 5, init_weight=0.05, **shape).double()
     options = {"epochs": 2, "batch_size": batch_size, "lr": 0.1, "l2": 0, "seed": 7}
     options |= {"schedule": schedule, "damping": False if schedule == "linear" else None}
-    actual, losses = trained(model, batch, labels, device=device, **options)
+    actual, losses = trained(copy.deepcopy(model).float(), batch, labels, device=device, **options)
 
     generator, steps = torch.Generator().manual_seed(7), math.ceil(batch.num_sequences / batch_size)
     for epoch, reported in enumerate(losses):
@@ -64,15 +64,15 @@ def test_sgd_gives_the_weights_of_module_and_optimizer(device, schedule, batch_s
             for weights, gradient in zip(model.parameters(), gradients, strict=True):
                 weights.data -= 0.1 * FACTORS[schedule](epoch + step / steps) * gradient
             total += loss.item()
-        assert reported == pytest.approx(total, rel=1e-10)
-    assert_same_weights(actual, model)
+        assert reported == pytest.approx(total, rel=1e-5)
+    assert_same_weights(actual, model, torch.float32)
 
 
 def test_smd_gives_the_weights_of_module_and_optimizer():
     batch, model = random_batch(valued=True), random_model(30, 4, sparse=True)
     labels, options = random_labels(batch, 4), {"lr": 0.1, "meta_lr": 0.3, "trace_decay": 0.6}
     plan = {"optimizer": "smd", "schedule": "constant", "epochs": 2, "batch_size": 4, "l2": 0}
-    actual, _ = trained(model, batch, labels, **plan, **options)
+    actual, _ = trained(copy.deepcopy(model).float(), batch, labels, **plan, **options)
 
     optimizer, generator = (
         optim.SMD(model.parameters(), **options),
@@ -81,7 +81,7 @@ def test_smd_gives_the_weights_of_module_and_optimizer():
     for _ in range(2):
         for part in mini_batches(batch, labels, 4, generator):
             optimizer.step(lambda part=part: model.loss(*part, "sum"))
-    assert_same_weights(actual, model)
+    assert_same_weights(actual, model, torch.float32)
 
 
 def test_damping_is_a_share_of_the_rate_for_sgd_and_the_first_gain_for_smd():
@@ -140,7 +140,7 @@ def test_a_new_run_goes_on_from_the_state_of_another_to_the_same_bits(device, op
 
 def test_an_epoch_cut_into_several_calls_gives_the_same_bits(monkeypatch):
     batch = random_batch((3, 0, 1, 6, 2, 4, 5) * 3)
-    labels, start = random_labels(batch, 40), random_model(30, 40)
+    labels, start = random_labels(batch, 40), random_model(30, 40).float()
     whole, whole_losses = trained(start, batch, labels, epochs=2, batch_size=2)
 
     monkeypatch.setattr(stepping, "_FLOPS_A_CALL", 2 * batch.num_tokens * 40 * 40)
@@ -159,7 +159,7 @@ def test_absent_and_barred_transitions_stay(optimizer):
     model, _ = trained(SparseCRF(30, 3, transitions=False), batch, labels, **options)
     assert model.weight.any() and not model.transitions.any()
 
-    start = random_model(30, 3)
+    start = random_model(30, 3).float()
     start.transitions.data[0, 2] = -math.inf
     model, _ = trained(start, batch, labels, **options)
     assert model.transitions[0, 2] == -math.inf and objective(model, batch, labels, 1) < math.inf
@@ -206,16 +206,17 @@ def test_training_that_would_not_fit_is_refused(monkeypatch):
 def test_steps_of_nothing_but_empty_sequences_or_tokens(device):
     batch = SparseBatch.from_lists([[], [[], []], [], [[0], [1]], []])
     labels, options = torch.tensor([0, 1, 1, 0]), {"epochs": 2, "batch_size": 1}
-    actual, _ = trained(random_model(2, 2), batch, labels, device=device, **options)
+    actual, _ = trained(random_model(2, 2).float(), batch, labels, device=device, **options)
     with _native.use_backend("torch"):
-        assert_same_weights(actual, trained(random_model(2, 2), batch, labels, **options)[0])
+        expected, _ = trained(random_model(2, 2), batch, labels, **options)
+    assert_same_weights(actual, expected, torch.float32)
 
 
 def test_reaches_the_minimum_that_lbfgs_finds():
     """Damping must not move it: frequent attributes have shares far below 1 here."""
     batch = random_batch((12,) * 40, attributes=12, valued=True)
     labels, best = random_labels(batch, 3), SparseCRF(12, 3).double()
-    actual, _ = trained(best, batch, labels, epochs=400, batch_size=20, lr=0.1, l2=5.0)
+    actual, _ = trained(SparseCRF(12, 3), batch, labels, epochs=400, batch_size=20, lr=0.1, l2=5.0)
     optimizer = torch.optim.LBFGS(best.parameters(), max_iter=99, line_search_fn="strong_wolfe")
 
     def closure():
@@ -229,7 +230,7 @@ def test_reaches_the_minimum_that_lbfgs_finds():
     optimizer.step(closure)
     assert objective(best, batch, labels, 5.0) == pytest.approx(closure().item(), rel=1e-10)
     assert objective(actual, batch, labels, 5.0) == pytest.approx(closure().item(), rel=1e-5)
-    torch.testing.assert_close(actual.weight, best.weight, rtol=0, atol=3e-3)
+    torch.testing.assert_close(actual.weight.double(), best.weight, rtol=0, atol=3e-3)
 
 
 def test_objective_in_parts(monkeypatch):
