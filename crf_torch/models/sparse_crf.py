@@ -225,8 +225,9 @@ class SparseCRF(nn.Module):
 
     def _chain(self, batch: SparseBatch) -> Chain:
         transitions, mask = self.transitions, self.transition_pattern
-        if mask is not None and (torch.is_grad_enabled() or not is_plain()):
-            transitions = torch.where(mask, transitions, transitions.detach())
+        if mask is not None and "transitions" not in self._buffers:
+            # A finite entry that is no weight has no gradient, so it must have no effect either.
+            transitions = torch.where(mask | transitions.isneginf(), transitions, 0)
         if self._has_edges:
             emissions, transitions = self._scores(batch, transitions)
         else:

@@ -125,6 +125,23 @@ def test_a_transition_that_is_no_weight_has_no_tangent(device, edges):
     assert slope(~mask) == 0 and slope(mask) != 0
 
 
+@pytest.mark.parametrize("edges", [False, True])
+def test_a_transition_that_is_no_weight_scores_0_unless_it_is_barred(device, edges):
+    model, batch = observed_model(edges=edges).to(device), random_batch(attributes=6).to(device)
+    absent = ~model.transition_pattern
+    expected = model.log_partition(batch).detach()
+
+    model.transitions.data[absent] = 0.7  # as an initialiser of all parameters would
+    assert_close(model.log_partition(batch), expected)
+    with torch.no_grad():
+        assert_close(model.log_partition(batch), expected)
+
+    model.transitions.data[absent] = -torch.inf
+    barred = model.log_partition(batch).sum()
+    assert barred < expected.sum()
+    assert not torch.autograd.grad(barred, model.transitions)[0][absent].any()
+
+
 def test_inference_in_runs_changes_nothing(device, monkeypatch):
     batch = random_batch((0, 3, 0, 1, 9, 2, 2, 0), valued=True).to(device)
     model = random_model(30, 3, edges=True).to(device)

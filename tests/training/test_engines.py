@@ -244,6 +244,7 @@ def test_an_engine_gives_the_weights_of_the_module_and_optimizer(device, kind, m
     # optim.SMD sees no labels, so it also decays the traces of a removed token's attributes.
     problem = problem_of(Case(kind, 3, valued=True, ignored=method == "sgd", fixed=kind != "plain"))
     task, weights = problem.task, problem.state(method, device).weights
+    weights.transitions[~task.transition_mask.to(device) & weights.transitions.isfinite()] = 0
     if task.pattern is None:
         model = SparseCRF(*weights.weight.shape, sparse=True)
     else:
