@@ -12,7 +12,7 @@ from torch import Tensor
 
 from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.files import FilePath
-from crf_torch.data.presets import word_columns
+from crf_torch.data.presets import PRESETS, word_columns
 from crf_torch.data.room import with_room
 from crf_torch.tagger import building
 from crf_torch.tagger.checks import check_training_data
@@ -56,6 +56,7 @@ class Learner:
         self._old_rows, self._old_labels = self.attributes, len(self.labels)
         self.sequences = self.tokens = 0
         self.loss = 0.0  # each sequence's negative log-likelihood just before its step, summed
+        self.flops_a_token = 0.0  # in the last corpus
         self._decay = 0.0  # summed over the steps so far
         self._rows = np.zeros((2, 1))  # each one's count, and the decay that it has had
         self._label_counts = torch.zeros(0, dtype=torch.float64, device=_CPU)
@@ -87,8 +88,10 @@ class Learner:
     @property
     def adapts_template(self) -> bool:
         """Whether the first corpus will decide how a preset reads the columns."""
-        is_default = self._template in (None, "default")
-        return self._model is None and self.model_options.has_template and is_default
+        preset = PRESETS.get(str(self._template or "default"))
+        if preset is None or self._model is not None or not self.model_options.has_template:
+            return False
+        return preset(2, [0]).text() != preset(2, [0, 1]).text()
 
     def check_columns(self, corpus: Corpus) -> None:
         if self._model is not None:
@@ -131,6 +134,7 @@ class Learner:
             self.sequences += corpus.sequences
             self.tokens += corpus.tokens
             self.loss += loss
+            self.flops_a_token = _flops(part) / corpus.tokens
 
     def pipeline(self) -> Pipeline:
         """A copy of the model, which later learning leaves alone."""
@@ -212,8 +216,7 @@ class Learner:
         task = Task(part.batch, part.tags, part.pattern, part.transition_mask)
         engine = make_engine(task, state, smd if plan.optimizer == "smd" else Sgd(*placed(shares)))
         labels, batch_size = len(part.labels), min(plan.batch_size, corpus.sequences)
-        flops = labels * (6 * labels * corpus.tokens + 4 * len(part.batch.attributes))
-        steps = max(1, min(len(schedule), int(len(schedule) * _FLOPS_A_CALL / flops)))
+        steps = max(1, min(len(schedule), int(len(schedule) * _FLOPS_A_CALL / _flops(part))))
         order = torch.arange(corpus.sequences, device=_CPU).split(steps * batch_size)
         calls = zip(order, schedule.split(steps), strict=True)
         likelihoods = [engine.steps(chosen, batch_size, rows) for chosen, rows in calls]
@@ -238,6 +241,11 @@ def _one_pass_settings(options: dict[str, Any]) -> Settings:
             if name not in ("epochs", "l1") and value != needs_corpus.get(name)
         }
     )
+
+
+def _flops(part: Part) -> int:
+    labels = len(part.labels)
+    return labels * (6 * labels * part.batch.num_tokens + 4 * len(part.batch.attributes))
 
 
 def _settling(counts: Tensor, earlier: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath, display_name
 from crf_torch.data.formats import parse_corpus
@@ -29,6 +31,7 @@ _NAME = display_name("-")
 _TOKENS_TO_ADAPT = 256  # enough to tell a column of words from one of tags
 _WAIT_SECONDS = 0.1  # between looks at the clock and the signals
 _REPORT_SECONDS = 10.0
+_FLOPS_A_TOKEN_FOR_THREADS = 1000  # under this, they only take a core from the producer
 _FAILURES = (ValueError, OSError, MemoryError, ArithmeticError, RuntimeError)
 
 
@@ -73,6 +76,8 @@ def train_stream(
         except _FAILURES as error:
             run.rescue(error)
             raise
+        finally:
+            _use_threads(run.threads)
 
 
 class _Run:
@@ -94,6 +99,7 @@ class _Run:
         self._began = self._reported_at = self._saved_at = time.perf_counter()
         self._reported = (0, 0.0)  # tokens and loss
         self._saved_sequences = 0
+        self.threads = torch.get_num_threads()
 
     def follow(self, reader: Reader, signals: list[int], save_every: float) -> None:
         """Learns every whole sequence up to the end, a signal or an error."""
@@ -172,6 +178,7 @@ class _Run:
             self._learn_up_to_bad_line(chunk)
             raise
         is_first = learner.sequences == 0
+        _use_threads(self.threads if learner.flops_a_token > _FLOPS_A_TOKEN_FOR_THREADS else 1)
         learner.learn(corpus)
         if is_first and self._dev is not None and not learner.is_empty:
             learner.pipeline_for(self._dev).scorer(self._dev)  # refuses it now, not in hours
@@ -233,6 +240,11 @@ class _Run:
 
     def _score(self, learner: Learner) -> Scores | None:
         return None if self._dev is None else learner.pipeline().evaluate(self._dev)
+
+
+def _use_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
 
 
 def _describe(learner: Learner, loss: float, scores: Scores | None) -> str:

@@ -12,6 +12,7 @@ preconditioner: they change the path to the minimum, and not the minimum.
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,14 +40,17 @@ def shares(hits: Tensor, lr: float, mean_square: Tensor | float = 1.0) -> Tensor
 
 def row_totals(batch: SparseBatch, rows: int) -> Tensor:
     """Each attribute's count, and its sum of squared values: [2, rows], in float64."""
-    counts = batch.attributes.bincount(minlength=rows).double()
-    squares = counts
-    if batch.values is not None:
-        squares = torch.zeros_like(counts)
-        slices = (batch.attributes.split(_SLICE_ENTRIES), batch.values.split(_SLICE_ENTRIES))
-        for attributes, values in zip(*slices, strict=True):
-            squares += attributes.bincount(values.detach().double().square(), minlength=rows)
-    return torch.stack([counts, squares])
+    # NumPy wakes no threads for a stream's chunk, but widens the ids, so it gets slices.
+    attributes, totals = batch.attributes.numpy(), np.zeros((2, rows))
+    for first in range(0, len(attributes), _SLICE_ENTRIES):
+        entries = slice(first, first + _SLICE_ENTRIES)
+        counts = squares = np.bincount(attributes[entries], minlength=rows)
+        if batch.values is not None:
+            values = batch.values[entries].detach().double().numpy()
+            squares = np.bincount(attributes[entries], values**2, minlength=rows)
+        totals[0] += counts
+        totals[1] += squares
+    return torch.from_numpy(totals)
 
 
 def pair_totals(label_counts: Tensor) -> Tensor:

@@ -188,8 +188,10 @@ def test_the_default_preset_tells_words_from_tags_in_a_short_start():
     expected = build_pipeline(template(1000), "default", ModelOptions(), CPU)[0].template.text
     for tokens in (40, 260):
         learner = Learner("default", ModelOptions(), {}, CPU)
+        assert learner.adapts_template
         learner.learn(template(tokens))
         assert learner.pipeline().template.text == expected
+    assert not Learner("conll2000", ModelOptions(), {}, CPU).adapts_template
 
 
 @pytest.mark.parametrize("options", [None, {"epochs": 2}, {"l1": 0.1, "epochs": 10}])

@@ -10,6 +10,7 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from crf_torch.data.formats import parse_corpus
 from crf_torch.tagger.model_file import load_model
@@ -53,7 +54,9 @@ def test_neither_delivery_nor_saving_changes_the_model(train, kind, optimizer):
 
 def test_the_result_counts_the_stream_and_scores_the_dev_data(train):
     lines, learner, dev = [], learner_of("plain", batch_size=8), corpus_of("plain", 20, seed=1)
+    threads = torch.get_num_threads()
     result, model = train([TEXT], learner, dev=dev, say=lines.append)
+    assert torch.get_num_threads() == threads
     assert result.to_dict() | {"seconds": 0} == {
         "epochs": 1,
         "objective": learner.loss,
