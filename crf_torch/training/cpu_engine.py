@@ -15,7 +15,7 @@ from crf_torch.training.layout import live_tokens
 _WEIGHTS, _TRACES, _GRADIENTS, _GAINS = 0, 1, 2, 4
 _STATE_PLANES = (_WEIGHTS, _GAINS, _TRACES)
 # The scores of a run of sequences should stay in the cache until their gradients are spread.
-_TOKENS_A_RUN = 4096
+_MOST_TOKENS_A_RUN, _MOST_SCORES_A_RUN = 4096, 2**23
 
 
 class CpuEngine:
@@ -26,9 +26,11 @@ class CpuEngine:
         corpus, labels = live_tokens(task)
         self._operators, self._free = operators, task.transition_mask
         self._sequences = corpus.num_sequences
-        self._sequences_a_run = 1 + _TOKENS_A_RUN * self._sequences // max(corpus.num_tokens, 1)
-        self._fixed: dict[int, Tensor] = {}  # each plane's transitions, as they were loaded
         pattern = task.pattern
+        scores_a_token = pattern.width if pattern and pattern.has_edges else len(transitions)
+        tokens_a_run = min(_MOST_TOKENS_A_RUN, _MOST_SCORES_A_RUN // scores_a_token)
+        self._sequences_a_run = 1 + tokens_a_run * self._sequences // max(corpus.num_tokens, 1)
+        self._fixed: dict[int, Tensor] = {}  # each plane's transitions, as they were loaded
         shares: tuple[Tensor | None, ...] = (None, None)
         if isinstance(method, Sgd):
             shares = method.row_shares.to(weight), method.transition_shares.to(weight) * self._free

@@ -46,6 +46,7 @@ class Slots {
   Units transitions;
   int64_t size = 0;
   std::vector<int32_t> plain_rows;  // of each attribute of a plain model
+  std::vector<Owned> busy;          // attributes with more hits than a float can sum accurately
 
   // Fills `owned`, [attributes], unless the model is plain.
   template <class Scalar>
@@ -60,11 +61,17 @@ class Slots {
     if (task.offsets) {
       owned.resize(task.attributes);
       by_frequency(task, [&](int64_t a) {
-        owned[a] = deal_units(task.columns + task.offsets[a], task.columns + task.offsets[a + 1]);
+        return owned[a] =
+                   deal_units(task.columns + task.offsets[a], task.columns + task.offsets[a + 1]);
       });
     } else {
       plain_rows.resize(task.attributes);
-      by_frequency(task, [&](int64_t a) { plain_rows[a] = units[kStateRow].count++; });
+      by_frequency(task, [&](int64_t a) {
+        Owned own;
+        own.first[kStateRow] = plain_rows[a] = units[kStateRow].count++;
+        own.count[kStateRow] = 1;
+        return own;
+      });
     }
     const int states = labels + (units[kPiece].count > 0);  // with the spare column
     row_width = round_up(first_state() + states, has_edges() ? kPairAlignment : kStateAlignment);
@@ -105,6 +112,7 @@ class Slots {
 
  private:
   static constexpr int kSparsestRow = 8;  // slots for each real weight
+  static constexpr int kBusyHits = 2048;
 
   // Lists `pairs`, and returns the column of each pair.
   template <class Scalar>
@@ -125,16 +133,19 @@ class Slots {
 
   // Visits the attributes in tiers, frequent ones first, so that those fill whole cache lines. A
   // tier keeps the order of first appearance: the rare attributes of a sequence lie side by side.
-  template <class Scalar, class Visit>
-  static void by_frequency(const Task<Scalar>& task, const Visit& visit) {
-    constexpr int kTiers[] = {256, 255, 16, 3, 0};  // bounds on the hits, which stop at 255
-    std::vector<uint8_t> hits(task.attributes);
+  // deal(attribute) gives it its units.
+  template <class Scalar, class Deal>
+  void by_frequency(const Task<Scalar>& task, const Deal& deal) {
+    constexpr int kTiers[] = {UINT16_MAX + 1, 256, 16, 3, 0};
+    std::vector<uint16_t> hits(task.attributes);
     for (const int32_t a : std::span(task.bags.attributes, task.bags.entries)) {
-      hits[a] += hits[a] < UINT8_MAX;
+      hits[a] += hits[a] < UINT16_MAX;
     }
     for (size_t tier = 1; tier < std::size(kTiers); ++tier) {
       for (int64_t a = 0; a < task.attributes; ++a) {
-        if (hits[a] >= kTiers[tier] && hits[a] < kTiers[tier - 1]) visit(a);
+        if (hits[a] < kTiers[tier] || hits[a] >= kTiers[tier - 1]) continue;
+        const Owned own = deal(a);
+        if (hits[a] >= kBusyHits) busy.push_back(own);
       }
     }
   }

@@ -6,9 +6,12 @@
 // Neither parts nor shards depend on the threads, so any number of them gives the same bits.
 #pragma once
 
+#include <optional>
+
 #include "training/cpu/solver.h"
 #include "training/cpu/table.h"
 #include "training/cpu/team.h"
+#include "training/cpu/totals.h"
 
 namespace crf::training::cpu {
 
@@ -37,7 +40,11 @@ class Stepper final : public Engine<Plain<Number>> {
   }
 
   void run(const Steps& steps, const Threads& threads) override {
-    if (method_ == Method::gradient) table_.clear(kGradients, threads);
+    std::optional<Totals> totals;
+    if (method_ == Method::gradient) {
+      table_.clear(kGradients, threads);
+      totals.emplace(slots_);
+    }
     const int members = threads_repaid(steps.batch_size, threads.count);
     while (int(solvers_.size()) < members) solvers_.emplace_back(slots_, map_, entries_);
     if (int(touched_.size()) < members) touched_.resize(members);
@@ -46,9 +53,11 @@ class Stepper final : public Engine<Plain<Number>> {
       team.join(member, [&] {
         for (int64_t n = 0; n * steps.batch_size < steps.sequences; ++n) {
           step(steps, n, team, members);
+          if (totals) totals->take_from(table_[kGradients]);
         }
       });
     });
+    if (totals) totals->give_to(table_[kGradients]);
   }
 
  private:
@@ -57,7 +66,7 @@ class Stepper final : public Engine<Plain<Number>> {
 
   // The units that a step has met in some shards, each once.
   struct alignas(64) Touched {
-    std::vector<uint64_t> bits;
+    std::vector<uint8_t> seen;
     Buffer<int32_t> units;
   };
 
@@ -178,31 +187,33 @@ class Stepper final : public Engine<Plain<Number>> {
   std::span<const int32_t> find_touched(int kind, int first_shard, int end_shard,
                                         Touched& touched) const {
     const int64_t most = slots_.units[kind].count;
-    touched.bits.resize(std::max<size_t>(touched.bits.size(), ceil_div<int64_t>(most, 64)));
-    uint64_t* const bits = touched.bits.data();
+    touched.seen.resize(std::max<size_t>(touched.seen.size(), most));
+    uint8_t* __restrict const seen = touched.seen.data();
     int32_t* const units = touched.units.reserve(most + 1);
     size_t count = 0;
     for_each_solved([&](int64_t sequence, Pointer<Number>) {
       const EntryList<Scalar> list = entries_.of(sequence, kind, first_shard, end_shard);
+      size_t found = count;
       for (const Entry entry : std::span(list.entries, list.count)) {
-        const uint32_t unit = units[count] = entry.unit;
-        count += ~bits[unit / 64] >> unit % 64 & 1;
-        bits[unit / 64] |= uint64_t(1) << unit % 64;
+        units[found] = entry.unit;
+        found += !std::exchange(seen[entry.unit], 1);
       }
+      count = found;
     });
-    for (size_t n = 0; n < count; ++n) bits[units[n] / 64] = 0;
+    for (const int32_t unit : std::span(units, count)) seen[unit] = 0;
     return {units, count};
   }
 
   void meta_step(int kind, std::span<const int32_t> touched, Scalar rate) const {
-    constexpr size_t kAhead = 8;
+    constexpr size_t kAhead = 12;
     const Units& units = slots_.units[kind];
     for (size_t n = 0; n < touched.size(); ++n) {
       if (n + kAhead < touched.size()) table_.prefetch(units.slot(touched[n + kAhead]));
-      if (kind == kPiece) {  // a constant width makes it one vector
-        table_.meta_step(units.slot(touched[n]), kPieceWidth, rate);
+      if (kind == kPiece) {
+        table_.template meta_step<kPieceWidth>(units.slot(touched[n]), kPieceWidth, rate);
       } else {
-        table_.meta_step(units.slot(touched[n]), units.width, rate);
+        table_.template meta_step<std::min(kStateAlignment, kLanes<Scalar>)>(units.slot(touched[n]),
+                                                                             units.width, rate);
       }
     }
   }
@@ -219,7 +230,8 @@ class Stepper final : public Engine<Plain<Number>> {
           target[n] += (shares ? -rate * shares[n] : 1) * sums[n];
       }
     }
-    if constexpr (kIsDual<Number>) table_.meta_step(first_slot + begin, end - begin, rate);
+    if constexpr (kIsDual<Number>)
+      table_.template meta_step<1>(first_slot + begin, end - begin, rate);
   }
 
   const Method method_;

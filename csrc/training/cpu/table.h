@@ -56,11 +56,23 @@ class Table {
     for (const Scalar* plane : planes_) __builtin_prefetch(plane + slot, 1);
   }
 
-  // SMD's step for these slots, which also clears their sums. A gain of 0 fixes a slot.
+  // SMD's step for these slots, Lanes at a time, which also clears their sums. A gain of 0 fixes a
+  // slot.
+  template <int Lanes>
   CRF_INLINE void meta_step(int64_t first, int count, Scalar rate) const {
-    meta_step(count, rate, meta_lr_, trace_decay_, (*this)[kWeights] + first,
-              (*this)[kTraces] + first, (*this)[kGains] + first, (*this)[kGradients] + first,
-              (*this)[kProducts] + first);
+    using V = typename simd::VectorOf<Scalar, Lanes * sizeof(Scalar)>::Type;
+    const Scalar meta_lr = meta_lr_, keep = trace_decay_;
+    V* at[kPlanes];
+    for (int plane = 0; plane < kPlanes; ++plane)
+      at[plane] = reinterpret_cast<V*>(planes_[plane] + first);
+    for (int n = 0; n < count / Lanes; ++n) {
+      const V g = at[kGradients][n], hv = at[kProducts][n], v = at[kTraces][n];
+      const V gain = at[kGains][n] * simd::max(V{} + Scalar(0.5), 1 - meta_lr * g * v);
+      at[kWeights][n] -= rate * gain * g;
+      at[kTraces][n] = keep * v - rate * gain * (g + keep * hv);
+      at[kGains][n] = gain;
+      at[kGradients][n] = at[kProducts][n] = V{};
+    }
   }
 
   // The penalty's step, for slice `slice` of `slices`.
@@ -92,18 +104,6 @@ class Table {
 
  private:
   static constexpr int kStagger = 13 * 64 / sizeof(Scalar);
-  static CRF_INLINE void meta_step(int count, Scalar rate, Scalar meta_lr, Scalar trace_decay,
-                                   Scalar* __restrict w, Scalar* __restrict v, Scalar* __restrict p,
-                                   Scalar* __restrict g, Scalar* __restrict hv) {
-    for (int n = 0; n < count; ++n) {
-      const Scalar change = 1 - meta_lr * g[n] * v[n];
-      p[n] *= change < Scalar(0.5) ? Scalar(0.5) : change;
-      w[n] -= rate * p[n] * g[n];
-      v[n] = trace_decay * v[n] - rate * p[n] * (g[n] + trace_decay * hv[n]);
-      g[n] = hv[n] = 0;
-    }
-  }
-
   void deal_shares(const std::vector<Owned>& owned, Weights<const Scalar> given) {
     for (int kind = 0; kind < kKinds; ++kind) shares_[kind].resize(slots_.units[kind].count);
     for (size_t a = 0; a < slots_.plain_rows.size(); ++a) {
