@@ -163,5 +163,6 @@ class _Batch:
         scores, transitions = emissions.detach(), transitions.detach()
         if transitions.ndim == 3:
             scores, transitions = torch.cat([scores, transitions.flatten(1)], 1), transitions.sum(0)
-        table = bag_spread(scores, self._batch, self._shape[0])
+        wide = scores if scores.is_mps else scores.double()  # a long float32 sum is biased
+        table = bag_spread(wide, self._batch, self._shape[0]).to(scores.dtype)
         return table[self._cells], transitions[self._free]

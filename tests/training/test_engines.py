@@ -8,7 +8,7 @@ import torch
 
 from crf_torch import SparseBatch, SparseCRF, optim
 from crf_torch.training import cuda_engine, reference
-from crf_torch.training.engine import Sgd, Smd, State, Weights, make_engine
+from crf_torch.training.engine import Sgd, Smd, State, Task, Weights, make_engine
 from tests.training.engine_problems import (
     KINDS,
     METHODS,
@@ -287,3 +287,21 @@ def test_a_corpus_past_a_limit_is_taken_in_parts(device, monkeypatch, limit, val
     case = Case(kind, 3, valued=True, batch_size=2)
     actual = results(problem_of(case), method, device)
     assert_close(actual, expected_results(case, method), TOLERANCES[torch.float32])
+
+
+@pytest.mark.parametrize("observed", [False, True])
+def test_a_frequent_attribute_has_an_unbiased_gradient(backend, device, observed):
+    """One running sum in float32 would be off by over 1e-3."""
+    if backend == "emulated":
+        pytest.skip("too many tokens for the emulator")
+    tokens, labels = 200_000, 22
+    tags = (torch.linspace(0, 0.999, tokens) ** 3 * labels).long()
+    attributes = torch.zeros(tokens, dtype=torch.int32)
+    corpus = SparseBatch(attributes, torch.arange(tokens + 1), torch.arange(0, tokens + 1, 20))
+    model = SparseCRF(1, labels, observed=(corpus, tags) if observed else None)
+    task = Task(corpus, tags, model.pattern, torch.zeros(labels, labels, dtype=torch.bool))
+    weights = Weights(model.weight.detach().to(device), model.transitions.detach().to(device))
+    out = blank(State(weights)).weights
+    make_engine(task, State(weights), None).gradient(weights, out)
+    expected = tokens / labels - tags.bincount()
+    assert (out.weight.cpu().flatten() - expected).norm() < 1e-4 * expected.norm()
