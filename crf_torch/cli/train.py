@@ -68,9 +68,9 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
 @click.option("--resume", is_flag=True, help="Continue a stopped run from MODEL.checkpoint.")
 @click.option(
     "--save-every",
-    type=click.FloatRange(min=0),
+    type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="How often a stream's model is saved.",
+    help="How often a stream's model is saved; 60 by default.",
 )
 @device_option
 @threads_option

@@ -15,10 +15,12 @@ _TOKENS_PER_WRITE = 20_000
 
 def parse_attributes(text: str, name: str, first_line: int = 1) -> Corpus:
     rows = split_rows(text, first_line)
-    # The cells alternate between runs to skip, which end with a label, and runs of attributes.
-    bounds = np.column_stack([rows.starts + 1, rows.starts + rows.widths]).ravel()
-    runs = np.diff(bounds, prepend=0, append=len(rows.numbers))
-    is_attribute = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+    is_attribute = np.ones(len(rows.numbers), np.bool_)
+    if rows.widths.sum() < len(rows.numbers):  # the cells of skipped lines lie between the tokens
+        bounds = np.column_stack([rows.starts, rows.starts + rows.widths]).ravel()
+        runs = np.diff(bounds, prepend=0, append=len(rows.numbers))
+        is_attribute = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+    is_attribute[rows.starts] = False
     offsets = np.append(0, np.cumsum(rows.widths - 1))
     bags = Bags(rows.values, rows.numbers[is_attribute], offsets).compact()
     columns = [rows.first_cells()] if len(rows.lines) else []

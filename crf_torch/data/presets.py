@@ -157,3 +157,9 @@ def resolve_template(template: FilePath, columns: int, words: Collection[int] = 
     if text not in PRESETS:
         return parse_template(clean_text(text))
     return parse_template(PRESETS[text](columns, words).text(), f"preset {text}")
+
+
+def resolves_to(template: FilePath, resolved: Template, columns: int) -> bool:
+    """Whether `template` gives `resolved`, for some choice of the columns that hold words."""
+    words = [c for c in range(columns) if all(rule in resolved.text for rule in _word_rules(c))]
+    return resolve_template(template, columns, words).text == resolved.text

@@ -113,6 +113,8 @@ class Chunker:
         """The next chunk, if all of it has arrived."""
         start, ends = self._marks[0], self._marks[self._batch_size :: self._batch_size]
         cells = start[_CELLS] + min(start[_CELLS], CHUNK_CELLS)
+        if self._marks[-1, _CELLS] < cells:
+            return None
         suffices = (ends[:, _CELLS] >= cells) & (ends[:, _TOKENS] >= self._first_tokens)
         if not suffices.any():
             return None
@@ -156,13 +158,12 @@ class Chunker:
     def _add_lines(self, lines: str) -> None:
         self._text += lines.encode(*_CODEC)
         last = self._marks[-1]
-        marks = last + sequence_marks(self._text[last[_BYTES] - self._marks[0, _BYTES] :])
-        self._lines = int(marks[-1, _LINES])
-        sizes = np.diff(marks, axis=0, prepend=last[None])
-        too_long = sizes[:, _BYTES] > MAX_SEQUENCE_BYTES
-        too_long |= sizes[:, _TOKENS] > MAX_SEQUENCE_TOKENS
+        marks = sequence_marks(self._text[last[_BYTES] - self._marks[0, _BYTES] :])
+        self._lines = int(last[_LINES] + marks[-1, _LINES])
+        too_long = np.ediff1d(marks[:, _BYTES], to_begin=marks[0, _BYTES]) > MAX_SEQUENCE_BYTES
+        too_long |= np.ediff1d(marks[:, _TOKENS], to_begin=marks[0, _TOKENS]) > MAX_SEQUENCE_TOKENS
         closed = int(too_long.argmax()) if too_long.any() else len(marks) - 1
-        self._marks = np.concatenate([self._marks, marks[:closed]])
+        self._marks = np.concatenate([self._marks, last + marks[:closed]])
         if too_long.any():
             raise self._too_long(int(self._marks[-1, _LINES]))
 

@@ -19,23 +19,16 @@ from crf_torch.sparse.pattern import Pattern, observed_transitions
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.training.run import TRANSITION_COPIES
 
 _CPU = torch.device("cpu")
-_MATRICES = 20  # shaped like the transitions, in training: copies, exponentials and gradients
+_COPIES = 2  # of the weights, in the leanest training
 
 
 def build_pipeline(
-    corpus: Corpus,
-    template: FilePath | None,
-    options: ModelOptions,
-    device: torch.device,
-    *,
-    copies: int = 2,
+    corpus: Corpus, template: FilePath | None, options: ModelOptions, device: torch.device
 ) -> tuple[Pipeline, SparseBatch, Tensor]:
-    """The pipeline on `device`, and the corpus's attributes and tags on the CPU.
-
-    It is refused unless there is memory for `copies` numbers for each weight.
-    """
+    """The pipeline on `device`, and the corpus's attributes and tags on the CPU."""
     check_training_data(corpus)
     rules = choose_template(corpus, template, options)
     batch, dictionary = collect(corpus, rules)
@@ -46,7 +39,7 @@ def build_pipeline(
         batch, dictionary = keep_attributes(batch, dictionary, frequent(counts, options))
     labels, tags = number_labels(corpus)
     pattern, transition_mask = choose_weights(
-        batch, tags, dictionary, len(labels), rules, options, device, copies=copies
+        batch, tags, dictionary, len(labels), rules, options, device
     )
     crf = make_model(len(dictionary), pattern, transition_mask, options.init_weight, device)
     pipeline = Pipeline(rules, len(corpus.columns) - 1, dictionary, labels, crf, options=options)
@@ -135,8 +128,6 @@ def choose_weights(
     template: Template | None,
     options: ModelOptions,
     device: torch.device,
-    *,
-    copies: int = 2,
 ) -> tuple[Pattern | None, Tensor]:
     """Which weights exist: the pattern (None for a plain table), and the transitions' mask."""
     states, edges = attribute_kinds(dictionary, options)
@@ -144,13 +135,13 @@ def choose_weights(
     if options.weights == "observed":
         pattern = Pattern.observed(batch, tags, states, edges, labels)
         mend = "use fewer attributes, with a smaller template or a higher --min-frequency"
-        _require_room(len(pattern.columns), copies + 1, labels, device, what, mend)
+        _require_room(len(pattern.columns), _COPIES + 1, labels, device, what, mend)
         return pattern, observed_transitions(batch, tags, labels) & has_transitions(template)
 
     has_edges = bool(edges.any())
     weights = int(states.sum()) * labels + int(edges.sum()) * labels**2
     mend = "keep only the weights seen in training, with --weights observed"
-    _require_room(weights, copies + has_edges, labels, device, what, mend)
+    _require_room(weights, _COPIES + has_edges, labels, device, what, mend)
     transition_mask = torch.full((labels, labels), has_transitions(template), device=_CPU)
     return Pattern.full(states, edges, labels) if has_edges else None, transition_mask
 
@@ -179,5 +170,5 @@ def _require_room(
     weights: int, copies: int, labels: int, device: torch.device, what: str, mend: str
 ) -> None:
     """A pattern's columns count as one of the `copies`."""
-    needed = 4 * (copies * weights + _MATRICES * labels**2)
+    needed = 4 * (copies * weights + TRANSITION_COPIES * labels**2)
     require_memory(needed, device, f"{what}, with {weights:,} weights,", mend)

@@ -90,7 +90,7 @@ class Job:
         return recipe
 
     def _is_stream(self, recipe: Recipe) -> bool:
-        return self.file == "-" and recipe.whole_corpus_reason is None
+        return self.file == "-" and recipe.settings.whole_corpus_reason is None
 
     def _read_dev(self, recipe: Recipe) -> Corpus | None:
         if self.dev is None:
@@ -142,18 +142,17 @@ class Job:
     def _prepare(self, recipe: Recipe, workers: Workers, say: Say) -> Fitting:
         """The corpus's text is let go when this returns."""
         if self.file == "-":
-            say(f"reading all of standard input first, for {recipe.whole_corpus_reason}")
+            say(f"reading all of standard input first, for {recipe.settings.whole_corpus_reason}")
         with workers.together():
             corpus = read_corpus(self.file, recipe.options.format, self.encoding)
             dev = self._read_dev(recipe) if workers.is_first else None
         fitting = Fitting(corpus, dev, recipe, self._checkpoint, workers)
         pipeline = fitting.pipeline
+        where = f", on {workers.count} workers" if workers.count > 1 else ""
         say(
             f"{corpus.name}: {corpus.sequences:,} sequences, {corpus.tokens:,} tokens, "
             f"{len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes, "
-            f"{pipeline.crf.num_weights:,} weights"
-            + f", on {workers.count} workers"
-            * (workers.count > 1)
+            f"{pipeline.crf.num_weights:,} weights{where}"
         )
         return fitting
 

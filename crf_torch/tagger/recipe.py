@@ -9,7 +9,7 @@ from torch import Tensor
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
-from crf_torch.data.presets import resolve_template
+from crf_torch.data.presets import resolves_to
 from crf_torch.tagger.building import build_pipeline
 from crf_torch.tagger.growing import grow
 from crf_torch.tagger.learner import Learner
@@ -52,12 +52,6 @@ class Recipe:
         options = replace(start.options, **shape)
         return cls(template, options, Settings(**given), device, replace(start, options=options))
 
-    @property
-    def whole_corpus_reason(self) -> str | None:
-        """Why one pass over a stream can't follow this recipe, if it can't."""
-        frequency = "a minimum frequency" if self.options.min_frequency > 1 else None
-        return self.settings.whole_corpus_reason or frequency
-
     def learner(self) -> Learner:
         given = self.settings.given()
         return Learner(self.template, self.options, given, self.device, self.start)
@@ -70,9 +64,9 @@ class Recipe:
 
 
 def _check_template(template: FilePath | None, start: Pipeline) -> None:
-    if template is None or template == "default":
+    if template is None:
         return
-    if not start.template or resolve_template(template, start.columns).text != start.template.text:
+    if start.template is None or not resolves_to(template, start.template, start.columns):
         raise ValueError(
             "the template is not the initial model's, and that can't change; "
             "leave it out, or train afresh"

@@ -141,8 +141,8 @@ class _Run:
     def rescue(self, error: Exception) -> None:
         """Saves what was learnt before `error`, and says so in its message."""
         learner = self._learner
-        # Weights that are about to diverge are worth less than the last save.
-        is_sound = not (isinstance(error, FloatingPointError) and self._saved_sequences)
+        # Divergence shows in the loss only after the weights have blown up.
+        is_sound = not isinstance(error, FloatingPointError)
         has_begun = self._reported[0] > 0 and not learner.is_empty
         if is_sound and has_begun and learner.sequences > self._saved_sequences:
             with suppress(*_FAILURES):  # the first error is the one to report

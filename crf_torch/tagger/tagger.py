@@ -212,7 +212,8 @@ class Tagger:
     def _recipe(self, start: Pipeline | None = None) -> Recipe:
         # A tagger's own model needs no check against a template file that may since have gone.
         is_own = start is not None and start is self._pipeline
-        return Recipe.of(None if is_own else self._template, self._options, self._device, start)
+        template = None if is_own or self._template == "default" else self._template
+        return Recipe.of(template, self._options, self._device, start)
 
     def _initial_model(self, init: "Tagger | FilePath") -> Pipeline:
         return init._fitted() if isinstance(init, Tagger) else load_model(init, self._device)

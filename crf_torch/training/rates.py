@@ -68,18 +68,6 @@ def shares_of_totals(totals: Tensor, steps: float, lr: float) -> Tensor:
     return shares(squares / steps, lr, (squares / counts.clamp(min=1)).clamp(min=1))
 
 
-def row_shares(batch: SparseBatch, rows: int, steps: float, lr: float = DEFAULT_LR) -> Tensor:
-    """[rows], in float64."""
-    return shares_of_totals(row_totals(batch, rows), steps, lr)
-
-
-def transition_shares(
-    labels: Tensor, num_labels: int, steps: float, lr: float = DEFAULT_LR
-) -> Tensor:
-    """[K, K], in float64."""
-    return shares(pair_totals(label_totals(labels, num_labels)) / steps, lr)
-
-
 def rates_at(schedule: str, lr: float, elapsed: Tensor, total: float = 1) -> Tensor:
     """The rate after each of `elapsed` epochs, in a run of `total`."""
     return lr * SCHEDULES[schedule](elapsed, total)

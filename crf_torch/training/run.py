@@ -28,7 +28,7 @@ _PLANES = {"sgd": 1, "smd": 5, "lbfgs": 2}
 _OTHER_COPIES = {"sgd": 0, "smd": 2, "lbfgs": 0}
 _SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4}
 _BYTES_AN_ENTRY = 10  # in the engine's own corpus
-_MATRICES = 20  # shaped like the transitions: copies, exponentials and partial gradients
+TRANSITION_COPIES = 20  # with their exponentials and partial gradients
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def _require_room(model: SparseCRF, task: Task, optimizer: str, spare_copies: in
         is_ragged = bool((task.pattern.offsets % model.num_labels).any())
         slots, indices = (4, 6) if is_ragged and weight.is_cpu else (1.1, 1)
     copies = slots * _PLANES[optimizer] + indices + _OTHER_COPIES[optimizer] + spare_copies
-    needed = copies * weight.nbytes + _MATRICES * transitions.nbytes
+    needed = copies * weight.nbytes + TRANSITION_COPIES * transitions.nbytes
     needed += _BYTES_AN_ENTRY * len(task.corpus.attributes)
     if optimizer == "lbfgs":
         needed += memory_needed(Weights(weight, transitions))

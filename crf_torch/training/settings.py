@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from crf_torch.training.rates import DEFAULT_LR, SCHEDULES
@@ -145,7 +146,7 @@ def _first(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-_ACCEPTED: dict[type, type] = {str: str, int: Integral, float: Real, bool: bool}
+_ACCEPTED: dict[type, Any] = {str: str, int: Integral, float: Real, bool: bool | np.bool_}
 _COUNT = (int, lambda n: n >= 1, "a whole number of at least 1")
 _AMOUNT = (float, lambda x: 0 <= x < math.inf, "a finite number of at least 0")
 _RULES: dict[str, tuple[type, Any, str]] = {

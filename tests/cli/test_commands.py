@@ -24,9 +24,7 @@ def test_train_gives_the_taggers_model_from_a_file_or_gzip(run):
         assert Path("new").read_bytes() == Path("model").read_bytes()
 
 
-@pytest.mark.parametrize(
-    "option", ["--epochs 2", "--optimizer lbfgs", "--schedule linear", "--min-frequency 2"]
-)
+@pytest.mark.parametrize("option", ["--epochs 2", "--optimizer lbfgs", "--schedule linear"])
 def test_standard_input_is_read_whole_if_an_option_needs_that(run, option):
     data = Path("test.txt").read_bytes()
     run(f"train test.txt -o model {option}")
@@ -69,6 +67,22 @@ def test_init_continues_a_model_in_its_own_format(run):
     Path("more.txt").write_text("Z c\n")
     assert "3 labels, 3 attributes, 18 weights" in run("train more.txt -o new --init start").stderr
     assert Tagger.load("new").tag([[["b"]], [["c"]]]) == [["Y"], ["Z"]]
+
+
+def test_a_minimum_frequency_needs_no_second_pass(run):
+    first = run("train - -o new --format attributes --min-frequency 2", "X a b\n\nY a c\n")
+    second = run("train - -o new --init new", "X d e\n\nY d\n")
+    assert "1 attributes" in first.stderr and "2 attributes" in second.stderr
+    assert "reading all" not in first.stderr + second.stderr
+
+
+@pytest.mark.parametrize("preset, other", [("default", "entities"), ("entities", "default")])
+def test_init_knows_a_preset_that_adapted_to_two_columns_of_words(run, preset, other):
+    Path("data").write_text("".join(f"w{n} stem{n} {'XY'[n % 2]}\n\n" for n in range(300)))
+    line = "train data -o new --epochs 1 --template"
+    assert run(f"{line} {preset}").exit_code == run(f"{line} {preset} --init new").exit_code == 0
+    assert "not the initial model's" in run(f"{line} {other} --init new").stderr
+    assert Tagger(epochs=1).fit("data", init="new").template == Tagger.load("new").template
 
 
 def test_help_offers_the_choices_that_the_library_has():

@@ -138,12 +138,11 @@ def test_a_bad_start_leaves_no_file(train, tmp_path, text, options, message):
     assert os.listdir(tmp_path) == []
 
 
-def test_divergence_saves_no_model(train, tmp_path):
+@pytest.mark.parametrize("lr", [1e38, 1e20])  # the second leaves the first chunk's weights finite
+def test_divergence_saves_no_model(train, tmp_path, lr):
     with pytest.raises(FloatingPointError, match="diverged before standard input, line"):
-        train([TEXT], learner_of("plain", lr=1e38, schedule="constant", batch_size=8))
-    assert not (tmp_path / "model0").exists()
-    for path in tmp_path.iterdir():
-        assert load_model(path, CPU).crf.weight.isfinite().all()
+        train([TEXT], learner_of("plain", lr=lr, schedule="constant", batch_size=8))
+    assert not list(tmp_path.iterdir())
 
 
 def command(model, *options):

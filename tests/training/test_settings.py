@@ -77,5 +77,5 @@ def test_default_batches_suit_the_device_and_the_corpus():
 
 
 def test_numpy_numbers_become_plain():
-    given = Settings(epochs=np.int64(3), lr=np.float32(0.5), l2=1).given()
-    assert json.dumps(given) == '{"epochs": 3, "lr": 0.5, "l2": 1.0}'
+    given = Settings(epochs=np.int64(3), lr=np.float32(0.5), damping=np.True_, l2=1).given()
+    assert json.dumps(given) == '{"epochs": 3, "lr": 0.5, "damping": true, "l2": 1.0}'
