@@ -126,7 +126,7 @@ def test_a_fallback_warns_once_and_says_why(toy, monkeypatch, cause):
     OBSTACLES[cause](toy, monkeypatch)
     with pytest.warns(RuntimeWarning, match=cause) as caught:
         results = [_native.operators(subject, "cpu") for subject in recipes.SUBJECTS * 2]
-    assert results == [None] * 6
+    assert results == [None] * (2 * len(recipes.SUBJECTS))
     assert len(caught) == 1
     assert not list(toy.cache.glob("*.so")) + list(toy.cache.glob("*.tmp-*"))
 

@@ -22,14 +22,15 @@ def run(*arguments):
 
 def test_info_builds_nothing_and_build_builds_everything(toy):
     before = run("info").output
-    assert "to be built on first use: chain, sparse, text" in before
+    assert f"to be built on first use: {', '.join(recipes.SUBJECTS)}" in before
     assert recipes.instruction_sets()[0] in before
     assert str(toy.cache) in before
     assert not toy.cache.exists()
 
     built = run("build")
     assert built.exit_code == 0
-    assert [str(path) in built.output for path in toy.cache.glob("*.so")] == [True] * 3
+    listed = [str(path) in built.output for path in toy.cache.glob("*.so")]
+    assert listed == [True] * len(recipes.SUBJECTS)
     assert "native, built" in run("info").output
 
 

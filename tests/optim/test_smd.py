@@ -1,6 +1,7 @@
 """optim.SMD on ordinary modules, against its recurrence with Hessians from reverse mode."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -102,6 +103,11 @@ class Convolution(nn.Module):
         return inputs.square().mean()
 
 
+def plain_weight_norm(direction, length, dim):
+    """PyTorch's fused operator fails gradgradcheck, so it cannot be the oracle."""
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
 def assert_follows_the_recurrence(model, twin, dtype):
     """`twin` has dense gradients. Its Hv comes from double backward, with the same dropout."""
     optimizer = optim.SMD(model.parameters(), lr=0.1, meta_lr=2.0)
@@ -109,7 +115,7 @@ def assert_follows_the_recurrence(model, twin, dtype):
     state = [(torch.full_like(each, 0.1), torch.zeros_like(each)) for each in learned]
     for _ in range(3):
         seeded(lambda: optimizer.step(model))
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), patch("torch._weight_norm", plain_weight_norm):
             loss = seeded(twin)
         gs = torch.autograd.grad(loss, learned, create_graph=True, materialize_grads=True)
         slope = sum((g * v).sum() for g, (_, v) in zip(gs, state, strict=True))
