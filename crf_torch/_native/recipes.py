@@ -9,8 +9,9 @@ import torch
 
 from crf_torch._native.library import CSRC, BuildError, Library
 
-SUBJECTS = ("chain", "dual", "sparse", "text", "training")
-CUDA_SUBJECTS = ("chain", "dual", "sparse", "training")
+# A folder of csrc is a library for each kind of source that it holds.
+SUBJECTS = tuple(sorted({path.parent.name for path in CSRC.glob("*/*.cpp")}))
+CUDA_SUBJECTS = tuple(sorted({path.parent.name for path in CSRC.glob("*/*.cu")}))
 
 # Best first. "baseline" is what the compiler assumes anyway: SSE2 on x86-64, NEON on ARM64.
 _AVX512 = ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mprefer-vector-width=512")
