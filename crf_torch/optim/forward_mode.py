@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from crf_torch.optim.recurrence import RECURRENCES
 from crf_torch.sparse import seeding
 
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 # Their backward has forward mode only in the form that autograd uses when it records a graph.
 _NEED_GRAPH = (functional.silu, functional.mish, functional.group_norm)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
@@ -63,21 +63,7 @@ class Substitutes(TorchFunctionMode):
                 "average them; use another optimizer, or one process"
             )
         self.needs_graph |= function in _NEED_GRAPH
-        if function in _RECURRENT:
-            with _plain_recurrence():
-                return function(*args, **kwargs or {})
         return _EQUIVALENTS.get(function, function)(*args, **kwargs or {})
-
-
-@contextmanager
-def _plain_recurrence() -> Iterator[None]:
-    backends = torch.backends
-    before = backends.mkldnn.enabled, backends.cudnn.enabled
-    backends.mkldnn.enabled = backends.cudnn.enabled = False  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        backends.mkldnn.enabled, backends.cudnn.enabled = before
 
 
 def _embedding(ids: Tensor, weight: Tensor, **options: Any) -> Tensor:
@@ -110,6 +96,7 @@ _EQUIVALENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.embedding: _embedding,
     torch._pack_padded_sequence: _pack,
     torch._weight_norm: _weight_norm,
+    **RECURRENCES,
 }
 
 

@@ -176,9 +176,7 @@ def test_fused_kernels_are_back_after_a_step_and_after_an_error():
     optimizer = optim.SMD(model.parameters())
     optimizer.step(model)
     with pytest.raises(RuntimeError):
-        optimizer.step(
-            lambda: torch.lstm(torch.ones(1, 1, 1), [], [], *[False, 1, 0.0] + [False] * 3)
-        )
+        optimizer.step(lambda: model.encoder(torch.ones(1, 1, 1)))
     assert switches() == (True, True, True)
     optimizer.step(model)
 
