@@ -7,7 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import crfsuite_peer
+from seqeval.metrics import f1_score
 
+from crf_torch import Tagger
 from crf_torch.data.expansion import collect_attributes
 from crf_torch.data.formats import read_corpus
 from crf_torch.data.presets import resolve_template
@@ -24,9 +26,32 @@ def run(bench: Bench) -> Figures:
         runs[corpus].append(
             {"options": options} | bench.attempt(name, bench.command, options, corpus)
         )
+    runs["conll2000"].append(bench.attempt("the same, on BIOES labels", _on_bioes, bench))
     runs["jnlpba"].append(bench.attempt("CRFsuite l2sgd", _peer_on_jnlpba, bench))
     runs["conll2000"].append(bench.peer())
     return runs
+
+
+def _on_bioes(bench: Bench) -> Figures:
+    """Trains on rewritten labels. Its predictions go back to BIO, and meet the test file's own."""
+    train, test = (crfsuite_peer.read_sentences(bench.file(split)) for split in ("train", "test"))
+    tagger = Tagger(device=bench.device).fit(
+        [[tuple(token[:-1]) for token in sentence] for sentence in train],
+        [_mark_ends([token[-1] for token in sentence]) for sentence in train],
+    )
+    found = [
+        [{"S": "B", "E": "I"}.get(label[0], label[0]) + label[1:] for label in labels]
+        for labels in tagger.tag(bench.file("test"))
+    ]
+    gold = [[token[-1] for token in sentence] for sentence in test]
+    return {"epochs": len(tagger.history), "f1": float(f1_score(gold, found))}
+
+
+def _mark_ends(labels: list[str]) -> list[str]:
+    return [
+        label if after == f"I{label[1:]}" else {"B": "S", "I": "E", "O": "O"}[label[0]] + label[1:]
+        for label, after in pairwise([*labels, "O"])
+    ]
 
 
 def _peer_on_jnlpba(bench: Bench) -> Figures:
