@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
@@ -22,32 +24,74 @@ from crf_torch.sparse import seeding
 # Their backward has forward mode only in the form that autograd uses when it records a graph.
 _NEED_GRAPH = (functional.silu, functional.mish, functional.group_norm)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
+_SCRIPTED = "DifferentiableGraphBackward"
 
 
 @contextmanager
 def forward_mode() -> Iterator[None]:
     """A dual level, without fused attention or compiled graphs: neither takes tangents."""
+    torch.clear_autocast_cache()  # the casts that it keeps have none either
     try:
         with (
             forward_ad.dual_level(),
             torch.enable_grad(),
             sdpa_kernel(SDPBackend.MATH),
             torch.compiler.set_stance("force_eager"),
+            torch.jit.optimized_execution(False),
+            # On a GPU's backward thread, a checkpoint would recompute without the seeded rows.
+            torch.autograd.set_multithreading_enabled(False),
         ):
             yield
     except NotImplementedError as error:
         if (operator := _missing_operator(error)) is None:
             raise
-        raise NotImplementedError(
-            f"SMD needs forward-mode derivatives, and {operator} has none; compute it another "
-            "way, or leave the parameters that feed it to another optimizer"
-        ) from error
+        raise _lacks_forward_mode(operator) from error
+
+
+def check_tangents_flow(loss: Tensor, parameters: Container[Tensor], first_node: int) -> None:
+    """Refuses the parts of a graph that drop tangents without a word, and so spoil H·v.
+
+    Autograd numbers its nodes as it makes them, and the closure's start at `first_node`.
+    """
+    pending: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node._sequence_nr() >= first_node and node.name().endswith(_SCRIPTED):
+            raise _lacks_forward_mode("TorchScript code that has already run outside SMD")
+        for source, _ in node.next_functions:
+            if hasattr(source, "variable"):
+                if node._sequence_nr() < first_node and source.variable in parameters:
+                    raise ValueError(
+                        "the closure's loss uses a tensor that was computed from the parameters "
+                        "before the step; run the whole model inside the closure"
+                    )
+            elif source is not None and source not in seen:
+                seen.add(source)
+                pending.append(source)
+
+
+def _lacks_forward_mode(operator: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"SMD needs forward-mode derivatives, and {operator} has none; compute it another "
+        "way, or leave the parameters that feed it to another optimizer"
+    )
 
 
 class Substitutes(TorchFunctionMode):
     """For a forward pass: swaps operators that lack forward mode for equivalents that have it."""
 
-    needs_graph = False
+    _needs_graph = _has_swapped = False
+
+    def gradients(self, loss: Tensor, sources: list[Tensor]) -> tuple[Tensor | None, ...]:
+        """The backward pass, in which an activation checkpoint must make the same swaps again."""
+        gradients = partial(torch.autograd.grad, allow_unused=True, create_graph=self._needs_graph)
+        if not self._has_swapped:
+            return gradients(loss, sources)
+        # Given tensors, grad would pass through __torch_function__, which turns the mode off.
+        root, *edges = map(get_gradient_edge, (loss, *sources))
+        with self:
+            return gradients([root], edges, [torch.ones_like(loss)])
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -62,7 +106,8 @@ class Substitutes(TorchFunctionMode):
                 "SMD takes gradients without backward(), so DistributedDataParallel would not "
                 "average them; use another optimizer, or one process"
             )
-        self.needs_graph |= function in _NEED_GRAPH
+        self._needs_graph |= function in _NEED_GRAPH
+        self._has_swapped |= function in _EQUIVALENTS
         return _EQUIVALENTS.get(function, function)(*args, **kwargs or {})
 
 
@@ -92,8 +137,16 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
 
 
+def _mse_loss(found: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """The tangent of the fused mean's gradient fails unless both sides have tangents."""
+    if {name: each for name, each in options.items() if each is not None} != {"reduction": "mean"}:
+        return functional.mse_loss(found, target, **options)
+    return functional.mse_loss(found, target, reduction="none").mean()
+
+
 _EQUIVALENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.embedding: _embedding,
+    functional.mse_loss: _mse_loss,
     torch._pack_padded_sequence: _pack,
     torch._weight_norm: _weight_norm,
     **RECURRENCES,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from crf_torch.optim.base import UNCONNECTED, checked_loss
-from crf_torch.optim.forward_mode import Substitutes, forward_mode
+from crf_torch.optim.forward_mode import Substitutes, check_tangents_flow, forward_mode
 from crf_torch.sparse.seeding import seeding
 
 
@@ -36,16 +36,16 @@ def differentiate(
                 if parameter not in by_rows:
                     seed = torch.zeros_like(parameter) if tangent is None else tangent.to(parameter)
                     parameter.copy_(forward_ad.make_dual(parameter.detach(), seed))
+        first_node = torch.autograd._get_sequence_nr()
         with Substitutes() as substitutes:
             loss = checked_loss(closure())
         if not loss.requires_grad:
             raise ValueError(UNCONNECTED)
+        check_tangents_flow(loss, tangents, first_node)
         # Listed now, because an activation checkpoint gathers again during the backward pass.
         owners = [*((each, None) for each in tangents), *(each[:2] for each in gathered)]
         sources = [*tangents, *(each.leaf for each in gathered)]
-        gradients = torch.autograd.grad(
-            loss, sources, allow_unused=True, create_graph=substitutes.needs_graph
-        )
+        gradients = substitutes.gradients(loss, sources)
         parts: dict[Tensor, list[Derivatives]] = {}
         for (parameter, rows), gradient in zip(owners, gradients, strict=True):
             if gradient is not None:

@@ -1,6 +1,7 @@
 """optim.SMD on ordinary modules, against its recurrence with Hessians from reverse mode."""
 
 import copy
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -103,6 +104,18 @@ class Convolution(nn.Module):
         return inputs.square().mean()
 
 
+class Regression(nn.Module):
+    def __init__(self, scripted=False):
+        super().__init__()
+        layers = nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1))
+        self.layers = torch.jit.script(layers) if scripted else layers
+        self.register_buffer("inputs", random_scores(5, 3).float())
+
+    def forward(self):
+        found, target = self.layers(self.inputs), self.inputs[:, :1]
+        return nn.MSELoss()(found, target) + nn.MSELoss(reduction="sum")(found, -target) / 9
+
+
 def plain_weight_norm(direction, length, dim):
     """PyTorch's fused operator fails gradgradcheck, so it cannot be the oracle."""
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
@@ -142,6 +155,7 @@ def assert_follows_the_recurrence(model, twin, dtype):
         (Transformer, {}),
         (Transformer, {"sparse": True}),
         (Convolution, {"gated": True}),
+        (Regression, {}),
         pytest.param(Convolution, {"checkpointed": True}, marks=NEEDS_CHECKPOINT_TANGENTS),
     ],
 )
@@ -151,6 +165,13 @@ def test_ordinary_modules(kind, options, dtype):
     model, twin = seeded(lambda: kind(**options).to(dtype)), seeded(lambda: kind(**dense).to(dtype))
 
     assert_follows_the_recurrence(model, twin, dtype)
+
+
+@NEEDS_CHECKPOINT_TANGENTS
+def test_a_checkpoint_recomputes_with_the_same_substitutes():
+    model, twin = seeded(lambda: Tagger(sparse=True).double()), seeded(lambda: Tagger().double())
+    model.forward = partial(checkpoint, model.forward, use_reentrant=False)
+    assert_follows_the_recurrence(model, twin, torch.float64)
 
 
 def test_a_bilstm_crf_learns(device):
@@ -165,6 +186,40 @@ def test_a_compiled_module_runs_eagerly():
     model, twin = seeded(Convolution), seeded(Convolution)
     model.compile(backend="aot_eager")
     assert_follows_the_recurrence(model, twin, torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_torchscript_keeps_its_tangents_or_is_refused():
+    model = seeded(lambda: Regression(scripted=True))
+    assert_follows_the_recurrence(model, seeded(Regression), torch.float32)
+
+    warm = torch.jit.script(nn.Sequential(nn.Tanh(), nn.Sigmoid()))
+    w = torch.ones(2, requires_grad=True)
+    for _ in range(3):
+        warm(w)
+    with pytest.raises(NotImplementedError, match="TorchScript"):
+        optim.SMD([w]).step(lambda: warm(w).sum())
+
+
+def test_what_was_computed_before_the_step_is_refused_if_it_needed_a_tangent():
+    model = seeded(Tagger)
+    emissions = model.embedding(WORDS)[..., :3]
+
+    def closure():
+        return model.crf.loss(emissions, WORDS % 3)
+
+    with pytest.raises(ValueError, match="run the whole model inside the closure"):
+        optim.SMD(model.parameters()).step(closure)
+    optim.SMD(model.crf.parameters()).step(closure)
+
+
+def test_casts_that_autocast_kept_are_not_reused():
+    layer, inputs = seeded(lambda: nn.Linear(2, 1)), torch.ones(2)
+    optimizer = optim.SMD(layer.parameters(), lr=0.1)
+    with torch.autocast("cpu"):
+        layer(inputs)
+        losses = [optimizer.step(lambda: layer(inputs).float().square().sum()) for _ in range(2)]
+    assert losses[1] < losses[0] / 2
 
 
 def test_fused_kernels_are_back_after_a_step_and_after_an_error():
@@ -242,6 +297,14 @@ class BackwardOnly(torch.autograd.Function):
     backward = staticmethod(lambda ctx, upstream: upstream * 2)
 
 
+@torch.library.custom_op("crf_torch_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_autograd(lambda ctx, upstream: upstream * 2)
+
+
 def test_mistakes_are_explained():
     w = torch.ones(7, 2, requires_grad=True)
     with pytest.raises(ValueError, match="trace_decay must be from 0 to 1"):
@@ -258,6 +321,7 @@ def test_mistakes_are_explained():
         (lambda: torch.ones(1, requires_grad=True).sum(), ValueError, "depends on none"),
         (lambda: torch.embedding_bag(w, WORDS[0], WORDS[0, 2:3])[0], NotImplementedError, "_bag"),
         (lambda: BackwardOnly.apply(w).sum(), NotImplementedError, "Function BackwardOnly"),
+        (lambda: doubled(w).sum(), NotImplementedError, "tests_doubled"),
         (
             lambda: w.gather(0, WORDS[:, :2], sparse_grad=True).exp().sum(),
             NotImplementedError,

@@ -115,11 +115,11 @@ def test_a_batch_without_attributes_moves_only_the_transitions(device):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older checkpoints lack forward mode")
-def test_an_activation_checkpoint_changes_nothing():
-    batch = random_batch((3, 2), attributes=6)
-    labels, states = random_labels(batch, 3), []
+def test_an_activation_checkpoint_changes_nothing(device):
+    batch = random_batch((3, 2), attributes=6).to(device)
+    labels, states = random_labels(batch, 3).to(device), []
     for call in (lambda f, *x: f(*x), lambda f, *x: checkpoint(f, *x, use_reentrant=False)):
-        model = random_model(6, 3, sparse=True, edges=[1])
+        model = random_model(6, 3, sparse=True, edges=[1]).to(device)
         optimizer = optim.SMD(model.parameters(), 0.1, 1.0)
         for _ in range(3):
             optimizer.step(lambda call=call, model=model: call(model.loss, batch, labels))
