@@ -22,6 +22,12 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            if missing := self._settings() - group.keys():
+                raise ValueError(
+                    f"this is no state_dict of crf_torch's {type(self).__name__}: "
+                    f"it has no {', '.join(sorted(missing))}"
+                )
         super().load_state_dict(state_dict)
         # The base class rounds state to the parameter's dtype, and otherwise shares its memory.
         saved = (number for group in state_dict["param_groups"] for number in group["params"])
@@ -31,8 +37,14 @@ class Optimizer(torch.optim.Optimizer):
                 if isinstance(value, Tensor):
                     self.state[parameter][name] = value.to(parameter.device, copy=True)
 
+    def _settings(self) -> set[str]:
+        return self.defaults.keys() - {"differentiable"}  # which torch adds on loading
+
     def _check_settings(self, group: dict[str, Any]) -> None:
-        for name in self.defaults.keys() - {"differentiable"}:  # which torch adds on loading
+        for name in ("weight_decay", "l1"):  # torch keeps unknown keys, and they would do nothing
+            if group.get(name) and name not in self.defaults:
+                raise ValueError(f"{type(self).__name__} has no {name}; use l2")
+        for name in self._settings():
             if not 0 <= group[name] < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, got {group[name]}")
 

@@ -43,6 +43,11 @@ class LBFGS(Optimizer):
         shared = dict(zip(_SHARED, (lr, max_iter, history_size, tolerance), strict=True))
         super().__init__(params, {"l1": l1, "l2": l2} | shared)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:  # a scheduler may have moved the shared settings off the defaults
+            param_group = {name: self.param_groups[0][name] for name in _SHARED} | param_group
+        super().add_param_group(param_group)
+
     def _check_settings(self, group: dict[str, Any]) -> None:
         super()._check_settings(group)
         for name in ("max_iter", "history_size"):
@@ -55,7 +60,7 @@ class LBFGS(Optimizer):
     @property
     def converged(self) -> bool:
         """Whether the last step ended at the minimum."""
-        return bool(self.state.get(self.param_groups[0]["params"][0], {}).get("converged", False))
+        return bool(self.state.get(self._first_parameter(), {}).get("converged", False))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor:  # type: ignore[override]
@@ -67,7 +72,7 @@ class LBFGS(Optimizer):
             )
         settings = self.param_groups[0]
         problem = _Problem(self.param_groups, closure)
-        state = self.state[settings["params"][0]]
+        state = self.state[self._first_parameter()]
         layout = [settings["history_size"], problem.start.itemsize, *problem.sizes]
         if state.get("layout") != layout:  # the history is of other parameters
             state.clear()
@@ -83,6 +88,10 @@ class LBFGS(Optimizer):
             state.update(minimizer.state_dict(), layout=layout)
             self._live = state["steps"], minimizer
         return problem.first_loss
+
+    def _first_parameter(self) -> Any:
+        """The key of the whole state. A group may be empty."""
+        return next((each for group in self.param_groups for each in group["params"]), None)
 
     def _resume(self, problem: _Problem, state: dict[str, Any]) -> Minimizer:
         """The last step's minimizer if `state` is still a view of it, or a new one from `state`."""
@@ -141,6 +150,7 @@ class _Problem:
         for parameter, (part, barred) in zip(self._parameters, parts, strict=True):
             kept = barred.view_as(parameter).to(parameter.device)
             parameter.copy_(parameter.where(kept, part.view_as(parameter).to(parameter)))
+        torch.clear_autocast_cache()  # or an enclosing autocast would reuse the old weights
 
     def loss(self, vector: Tensor) -> tuple[Tensor, Tensor]:
         self.write(vector)

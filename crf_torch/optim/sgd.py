@@ -40,7 +40,7 @@ class SGD(Optimizer):
 
     def _move(self, parameter: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
         if not gradient.is_sparse:
-            if parameter in self.state:
+            if self.state.get(parameter):
                 rows = torch.arange(len(parameter), device=parameter.device)
                 missed = self._pay(parameter, rows, decay)
                 parameter.mul_(per_row(missed, parameter))
@@ -56,7 +56,7 @@ class SGD(Optimizer):
             )
         gradient = gradient.coalesce()
         rows = gradient.indices()[0]
-        scales = self._pay(parameter, rows, decay) if decay or parameter in self.state else None
+        scales = self._pay(parameter, rows, decay) if decay or self.state.get(parameter) else None
         values = gradient.values()
         if parameter.dim() == 1:  # flat weights are rows of one
             parameter, values = parameter[:, None], values[:, None]
@@ -74,4 +74,5 @@ class SGD(Optimizer):
         missed = (state["paid"][rows] - state["due"]).exp_()
         state["due"] += math.log1p(decay)
         state["paid"].index_fill_(0, rows, state["due"])
-        return missed.to(parameter.dtype)
+        # A factor of 0 would turn a weight of -inf into NaN, and the kernels divide it further.
+        return missed.to(parameter.dtype).clamp_(min=max(torch.finfo(parameter.dtype).tiny, 1e-20))

@@ -92,6 +92,24 @@ def test_groups_have_their_own_penalties_and_idle_parameters_stay():
     assert half.tolist() == pytest.approx(target.tolist(), abs=1e-2)
 
 
+def test_a_group_may_be_empty_and_may_join_a_schedule():
+    w, late = (torch.zeros(2, requires_grad=True) for _ in range(2))
+    optimizer = optim.LBFGS([{"params": [], "l2": 1.0}, {"params": [w]}])
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    converge(optimizer, lambda: (w - 2).square().sum())
+    scheduler.step()
+    optimizer.add_param_group({"params": [late]})
+    converge(optimizer, lambda: (w - 2).square().sum() + (late - w).square().sum())
+    assert late.tolist() == pytest.approx([2, 2], abs=1e-3)
+
+
+def test_an_enclosing_autocast_sees_each_trial_point():
+    w = torch.zeros(1, 2, requires_grad=True)
+    with torch.autocast("cpu"):
+        converge(optim.LBFGS([w]), lambda: (w @ torch.eye(2) - 3).float().square().sum())
+    assert w[0].tolist() == pytest.approx([3, 3], abs=0.05)
+
+
 def test_a_sparse_crf_with_a_barred_transition_reaches_its_minimum(device):
     model, batch = random_model(8, 3, sparse=True).to(device), random_batch((4, 2), attributes=8)
     batch, labels = batch.to(device), random_labels(batch, 2).to(device)

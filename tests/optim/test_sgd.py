@@ -67,6 +67,25 @@ def test_entries_of_a_vector_step_like_rows_of_one(device):
     assert (column.cpu() != random_scores(4, 1)).all()
 
 
+@pytest.mark.parametrize("ends_dense", [False, True])
+def test_a_barred_weight_survives_a_long_absence(device, ends_dense):
+    weight = torch.tensor([[1.0, 1.0], [1.0, -torch.inf]], device=device, requires_grad=True)
+    optimizer = optim.SGD([weight], lr=1.0, l2=1e13)
+    for row in (0, 0, 0, 0, 1):
+        gradient = torch.eye(2, device=device)[row].outer(torch.ones_like(weight[0]))
+        weight.grad = gradient if ends_dense and row else gradient.to_sparse(1)
+        optimizer.step()
+    assert weight[1].tolist() == pytest.approx([0, -torch.inf])
+
+
+def test_looking_at_the_state_changes_nothing():
+    scalar = torch.tensor(1.0, requires_grad=True)
+    optimizer, scalar.grad = optim.SGD([scalar], lr=0.5), torch.tensor(1.0)
+    assert not optimizer.state[scalar]
+    optimizer.step()
+    assert scalar == 0.5
+
+
 def test_dense_steps_reach_the_penalised_minimum():
     weight = torch.zeros(3, requires_grad=True)
     optimizer = optim.SGD([weight], lr=0.4, l2=3.0)  # weight decay would oscillate and diverge
@@ -121,6 +140,12 @@ def test_bad_arguments():
         optim.SGD([weight], lr=-1)
     with pytest.raises(ValueError, match="l2 must be finite"):
         optim.SGD([{"params": [weight], "l2": float("nan")}])
+    for penalty in ("weight_decay", "l1"):
+        optim.SGD([{"params": [weight], penalty: 0.0}])
+        with pytest.raises(ValueError, match=f"SGD has no {penalty}; use l2"):
+            optim.SGD([{"params": [weight], penalty: 0.01}])
+    with pytest.raises(ValueError, match="no state_dict of crf_torch's SGD: it has no l2"):
+        optim.SGD([weight]).load_state_dict(torch.optim.SGD([weight]).state_dict())
     weight.grad = torch.eye(2).to_sparse()
     with pytest.raises(ValueError, match="whole rows of a matrix"):
         optim.SGD([weight]).step()
