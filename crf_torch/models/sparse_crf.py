@@ -88,7 +88,8 @@ class SparseCRF(nn.Module):
             pattern = Pattern(offsets, columns, mask.shape[0] if mask.dim() else 1)
             model = cls.from_pattern(pattern, mask, sparse=sparse)
         else:
-            model = cls(*weight.shape, sparse=sparse)
+            with weight.device:
+                model = cls(*weight.shape, sparse=sparse)
         model.to(weight).load_state_dict(state_dict)
         return model
 
@@ -159,7 +160,7 @@ class SparseCRF(nn.Module):
         """Private. bool [K, K]: the transitions that are weights."""
         if self.transition_pattern is not None:
             return self.transition_pattern
-        learns = "transitions" in self._parameters
+        learns = "transitions" not in self._buffers  # parametrized or pruned, it is in neither
         return torch.full_like(self.transitions, learns, dtype=torch.bool)
 
     @property
@@ -169,7 +170,7 @@ class SparseCRF(nn.Module):
 
     def extra_repr(self) -> str:
         options = ", sparse=True" * self.sparse
-        options += ", transitions=False" * (not isinstance(self.transitions, nn.Parameter))
+        options += ", transitions=False" * ("transitions" in self._buffers)
         options += ", edges=True" * self._has_edges
         options += f", weights={len(self.weight)}" * (self.weight_offsets is not None)
         return f"num_attributes={self.num_attributes}, num_labels={self.num_labels}{options}"
@@ -256,13 +257,19 @@ class SparseCRF(nn.Module):
         """Weights mean nothing under another pattern, even one of the same size."""
         for name in _STRUCTURE:
             own, given = self._buffers[name], state_dict.get(prefix + name)
-            if given is not None and (own is None or not _equal(own, given)):
-                errors = rest[-1]
-                errors.append(
-                    f"{prefix}{name} differs: the saved model has other edge or observed weights "
-                    "than this one; SparseCRF.from_state_dict makes a model to match"
-                )
-                return
+            if given is None:
+                continue
+            if own is not None and own.is_meta:
+                problem = "is on the meta device, which has lost which weights exist"
+            elif own is None or not _equal(own, given):
+                problem = "differs: the saved model has other edge or observed weights"
+            else:
+                continue
+            errors = rest[-1]
+            errors.append(
+                f"{prefix}{name} {problem}; SparseCRF.from_state_dict makes a model to match"
+            )
+            return
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

@@ -23,8 +23,8 @@ def choose_structure(
         return None, torch.ones(labels, labels, dtype=torch.bool)
     if device.type == "meta":
         raise ValueError(
-            "edge and observed weights need a real device; "
-            "SparseCRF.from_state_dict makes a saved model directly"
+            "edge and observed weights cannot be made on the meta device, which would lose which "
+            "weights exist; use a real device, or SparseCRF.from_state_dict for a saved model"
         )
     ids = _edge_ids(edges, attributes)
     if observed is None:

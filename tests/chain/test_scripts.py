@@ -1,10 +1,11 @@
-"""The layer's example learns its task, and the benchmark's peers compute what the layer does."""
+"""The layer's example learns, the manual's code runs, and the benchmark's peers are right."""
 
 import importlib
 import re
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -13,6 +14,17 @@ ROOT = Path(__file__).resolve().parents[2]
 def test_the_example_learns(capsys):
     runpy.run_path(str(ROOT / "examples" / "layer_on_a_network.py"), run_name="__main__")
     assert float(re.search(r"accuracy.*: ([\d.]+)%", capsys.readouterr().out)[1]) > 99
+
+
+@pytest.mark.parametrize("page", ["layer", "sparse", "optimizers"])
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        exec("\n".join(blocks), {})
 
 
 def test_the_benchmark_tells_right_results_from_wrong_ones(monkeypatch):

@@ -242,10 +242,23 @@ def test_only_a_table_starts_on_the_meta_device():
     saved = random_model(4, 2)
     with torch.device("meta"):
         model = SparseCRF(4, 2)
-        with pytest.raises(ValueError, match="need a real device.*from_state_dict"):
+        with pytest.raises(ValueError, match="on the meta device.*from_state_dict"):
             SparseCRF(4, 2, edges=True)
+        assert torch.equal(SparseCRF.from_state_dict(saved.state_dict()).weight, saved.weight)
     model.load_state_dict(saved.state_dict(), assign=True)
     assert model.to("cpu").num_weights == 12 and torch.equal(model.weight, saved.weight)
+
+
+def test_a_pattern_that_was_moved_to_the_meta_device_refuses_a_state():
+    state = SparseCRF(4, 2, edges=True).state_dict()
+    with pytest.raises(RuntimeError, match="on the meta device.*from_state_dict"):
+        SparseCRF(4, 2, edges=True).to("meta").load_state_dict(state, assign=True)
+
+
+def test_parametrized_transitions_are_still_weights():
+    model = SparseCRF(4, 2)
+    torch.nn.utils.parametrize.register_parametrization(model, "transitions", torch.nn.Tanh())
+    assert model.num_weights == 12 and "transitions=False" not in repr(model)
 
 
 def test_mistakes_name_the_mend():
