@@ -99,6 +99,7 @@ class Corpus:
     sequence_offsets: NDArray[np.int64]  # [sequences + 1]
     lines: NDArray[np.int64] | None = None  # [tokens], for a corpus that came from a file
     bags: Bags | None = None
+    is_continuation: bool = False  # of a stream, after its first chunk
 
     @property
     def tokens(self) -> int:

@@ -1,6 +1,7 @@
 """The formats of data files, by name."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from crf_torch.data.attributes import format_attributes, parse_attributes
@@ -35,4 +36,4 @@ def read_corpus(path: FilePath, format: str = "columns", encoding: str = "utf-8"
 
 def parse_corpus(text: str, name: str, format: str = "columns", first_line: int = 1) -> Corpus:
     """`text` is as `clean_text` gives it, and starts at line `first_line` of the file `name`."""
-    return FORMATS[format].parse(text, name, first_line)
+    return replace(FORMATS[format].parse(text, name, first_line), is_continuation=first_line > 1)

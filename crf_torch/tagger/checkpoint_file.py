@@ -16,7 +16,7 @@ from crf_torch.tagger.output import replacing, starts_like
 
 FORMAT_VERSION = 1
 
-_METADATA_KEY = "crf_torch_checkpoint"
+CHECKPOINT_KEY = "crf_torch_checkpoint"
 _NOTES = "notes"  # JSON, in a tensor so that it may be long
 
 
@@ -33,7 +33,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     try:
         with replacing(path) as temporary:
-            safetensors.numpy.save_file(arrays, temporary, {_METADATA_KEY: json.dumps(header)})
+            safetensors.numpy.save_file(arrays, temporary, {CHECKPOINT_KEY: json.dumps(header)})
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
 
@@ -42,7 +42,7 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
     name = os.fspath(path)
     try:
         with safetensors.safe_open(name, framework="numpy") as file:
-            header = json.loads((file.metadata() or {})[_METADATA_KEY])
+            header = json.loads((file.metadata() or {})[CHECKPOINT_KEY])
             if (version := header["format_version"]) == FORMAT_VERSION:
                 tensors = {key: torch.from_numpy(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
                 if _checksum(tensors) != header["checksum"]:
@@ -58,7 +58,7 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
 
 def is_checkpoint(path: FilePath) -> bool:
     """True also of one that is cut short, even to nothing."""
-    return os.path.isfile(path) and (not os.path.getsize(path) or starts_like(path, _METADATA_KEY))
+    return os.path.isfile(path) and (not os.path.getsize(path) or starts_like(path, CHECKPOINT_KEY))
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:

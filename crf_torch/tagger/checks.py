@@ -46,7 +46,7 @@ def check_training_data(corpus: Corpus) -> None:
             f"{corpus.locate(0)}: 1 column, but training needs a token and a label; {mend}"
         )
     _check_label_count(corpus)
-    if corpus.lines is not None:
+    if corpus.lines is not None and not corpus.is_continuation:
         _check_layout(corpus)
     labels = corpus.columns[-1]
     if strays := stray_labels(labels.values):
@@ -61,7 +61,7 @@ def check_training_data(corpus: Corpus) -> None:
 def _check_bags(corpus: Corpus, bags: Bags) -> None:
     if not corpus.columns:
         raise ValueError(f"{corpus.name} has no labels; lists of attributes need labels= as well")
-    if len(bags.numbers) == 0:
+    if len(bags.numbers) == 0 and not corpus.is_continuation:
         mend = "give each token a list of strings"
         if corpus.lines is not None:
             mend = f"put them after the label, between spaces or tabs {_NO_COMMAS}"

@@ -32,14 +32,16 @@ from crf_torch.tagger.weight_stores import Planes, RaggedStore, TableStore, new_
 _CPU = torch.device("cpu")
 
 
-def grow(pipeline: Pipeline, corpus: Corpus) -> tuple[Pipeline, SparseBatch, Tensor]:
+def grow(
+    pipeline: Pipeline, corpus: Corpus, device: torch.device = _CPU
+) -> tuple[Pipeline, SparseBatch, Tensor]:
     """A pipeline with the old weights and those that `corpus` adds; its attributes; its tags."""
     if corpus.tokens == 0:
         check_training_data(corpus)  # refuses it
     model = GrowingModel.of(pipeline)
     part = model.part(corpus)
     model.absorb(part)
-    grown = model.pipeline(pipeline.crf.weight.device)
+    grown = model.pipeline(device)
     grown = replace(pipeline, dictionary=grown.dictionary, labels=grown.labels, crf=grown.crf)
     return grown, renumber(part.batch, torch.from_numpy(part.rows).int()), part.tags
 

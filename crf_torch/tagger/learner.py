@@ -221,10 +221,13 @@ class Learner:
         calls = zip(order, schedule.split(steps), strict=True)
         likelihoods = [engine.steps(chosen, batch_size, rows) for chosen, rows in calls]
         engine.store(state)
+        # A loss is from before its step, so only one more, at a rate of 0, shows the last's harm.
+        afterwards = engine.steps(order[-1][-batch_size:], batch_size, schedule.new_zeros(1, 2))
 
         loss = -torch.cat(likelihoods).sum(dtype=torch.float64).item()
         where = f"before {corpus.locate(corpus.tokens - 1)}"
-        health.check_loss(loss, corpus.tokens, labels, plan, where)
+        for each in (loss, -afterwards.sum(dtype=torch.float64).item()):
+            health.check_loss(each, corpus.tokens, labels, plan, where)
         for plane, trained in zip(on_host, on_device, strict=True):
             health.check_weights(trained, plan, where)
             for tensor, source in zip(plane, trained, strict=True):

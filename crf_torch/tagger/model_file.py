@@ -17,6 +17,7 @@ from crf_torch.data.files import FilePath
 from crf_torch.data.template import has_transitions, parse_template
 from crf_torch.models import SparseCRF
 from crf_torch.sparse.pattern import Pattern
+from crf_torch.tagger.checkpoint_file import CHECKPOINT_KEY
 from crf_torch.tagger.options import CHOICES, ModelOptions
 from crf_torch.tagger.output import replacing
 from crf_torch.tagger.pipeline import Pipeline
@@ -124,6 +125,10 @@ def load_model(path: FilePath, device: torch.device) -> Pipeline:
 
 
 def _read_description(metadata: dict[str, str] | None) -> dict[str, Any]:
+    if metadata and CHECKPOINT_KEY in metadata:
+        raise _NotReadable(
+            "a checkpoint, not a model; finish its training with the same command and --resume"
+        )
     if not metadata or _METADATA_KEY not in metadata:
         raise _NotReadable("a safetensors file, but not a crf-torch model")
     description = json.loads(metadata[_METADATA_KEY])

@@ -60,7 +60,7 @@ class Recipe:
         """The pipeline before training, and the corpus's attributes and tags."""
         if self.start is None:
             return build_pipeline(corpus, self.template, self.options, self.device)
-        return grow(self.start, corpus)
+        return grow(self.start, corpus, self.device)
 
 
 def _check_template(template: FilePath | None, start: Pipeline) -> None:

@@ -219,12 +219,24 @@ class _Run:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they come when the chunk is learnt for good
                 self._learn(learner, chunk)
+        is_saved = True
         if learner.sequences > self._saved_sequences and not learner.is_empty:
-            save_model(learner.pipeline(), self._partial)
-            self._saved_sequences = learner.sequences
-            self._say(f"{self._progress(learner, self._score(learner))}; saved {self._partial}")
+            is_saved = self._try_to_save(learner)
         self._saved_at = time.perf_counter()
-        return not (chunk and skips)
+        return is_saved and not (chunk and skips)
+
+    def _try_to_save(self, learner: Learner) -> bool:
+        """A stream can't be read again, so a disk that is full for a while mustn't end it."""
+        try:
+            save_model(learner.pipeline(), self._partial)
+        except OSError as error:
+            problem = f"{self._partial} couldn't be saved ({error.strerror})"
+            # Not a Python warning, which would show only the first time.
+            self._say(f"warning: {problem if error.strerror else error}; training goes on")
+            return False
+        self._saved_sequences = learner.sequences
+        self._say(f"{self._progress(learner, self._score(learner))}; saved {self._partial}")
+        return True
 
     def _report(self) -> None:
         is_first = self._reported[0] == 0

@@ -118,6 +118,12 @@ def test_a_damaged_or_newer_checkpoint_is_refused(fit):
         fit(resume=True)
 
 
+def test_a_checkpoint_given_as_a_model_points_to_resume(fit):
+    fit(stop_after=1)
+    with pytest.raises(ValueError, match="saved: a checkpoint.*--resume"):
+        Tagger.load("saved")
+
+
 def test_with_nothing_to_resume_it_says_so_and_starts_afresh(fit):
     with pytest.warns(UserWarning, match="there is no saved to resume"):
         resumed = fit(resume=True)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from crf_torch.data.formats import parse_corpus
 from crf_torch.tagger.growing import GrowingModel, grow
 from crf_torch.tagger.model_file import load_model, save_model
+from crf_torch.tagger.recipe import Recipe
 from tests.tagger.streams import CPU, EDGES, KINDS, corpus_of
 from tests.tagger.weights import build, named_weights, randomize
 
@@ -66,6 +68,12 @@ def test_many_parts_keep_what_each_wrote(kind):
         expected = {key: expected.get(key, 0) + (key[0] in names) for key in expected | weights}
         assert weights == expected
     assert model.labels == list("ABCDE")
+
+
+def test_a_model_grows_onto_the_recipes_device_and_its_start_stays():
+    start, elsewhere = built("plain", corpus_of("plain", 5)), torch.device("meta")
+    grown = Recipe.of(None, {}, elsewhere, start).build(corpus_of("plain", 5, seed=1))[0]
+    assert (grown.crf.weight.device, start.crf.weight.device) == (elsewhere, CPU)
 
 
 def test_a_table_becomes_a_pattern_when_the_first_edges_come():

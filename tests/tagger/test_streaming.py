@@ -110,6 +110,26 @@ def test_a_bad_line_keeps_the_old_model_and_all_that_came_before(train, bad, lin
     assert model.read_bytes() == old and partial_of(model).read_bytes() == expected
 
 
+def test_a_save_that_fails_on_the_way_does_not_end_the_stream(train, monkeypatch):
+    expected, refused, fsync = train([TEXT, TEXT])[1].read_bytes(), threading.Event(), os.fsync
+
+    def full_disk(descriptor):
+        if not refused.is_set():
+            refused.set()
+            raise OSError(28, "No space left on device")
+        fsync(descriptor)
+
+    def producer():
+        yield TEXT
+        refused.wait(60)
+        yield TEXT
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    lines = []
+    assert train(producer(), say=lines.append, save_every=0.01)[1].read_bytes() == expected
+    assert sum("partial couldn't be saved (No space" in line for line in lines) == 1
+
+
 def test_a_failed_read_is_not_the_end_of_the_stream(train, tmp_path):
     def producer():
         yield TEXT
@@ -138,10 +158,22 @@ def test_a_bad_start_leaves_no_file(train, tmp_path, text, options, message):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("lr", [1e38, 1e20])  # the second leaves the first chunk's weights finite
-def test_divergence_saves_no_model(train, tmp_path, lr):
+@pytest.mark.parametrize(
+    "later",
+    ["C\n", "pos x\n", '"C" x\n', "C x\n" + "A x\n" * 1000],
+    ids=["no attributes", "like a header", "quoted", "like a title"],
+)
+def test_a_later_chunk_is_not_judged_as_if_it_were_a_file(train, later, recwarn):
+    result, model = train(["A x\nB y\n\n", later], learner_of("attributes", batch_size=1))
+    assert result.sequences == 2 and not recwarn
+    assert load_model(model, CPU).labels == ["A", "B", later.split()[0]]
+
+
+# 1e20 leaves the weights finite. In one batch, no later step's loss shows what became of them.
+@pytest.mark.parametrize("lr, batch_size", [(1e38, 8), (1e20, 8), (1e20, 70)])
+def test_divergence_saves_no_model(train, tmp_path, lr, batch_size):
     with pytest.raises(FloatingPointError, match="diverged before standard input, line"):
-        train([TEXT], learner_of("plain", lr=lr, schedule="constant", batch_size=8))
+        train([TEXT], learner_of("plain", lr=lr, schedule="constant", batch_size=batch_size))
     assert not list(tmp_path.iterdir())
 
 
