@@ -86,7 +86,7 @@ class SparseCRF(nn.Module):
         if has_pattern:
             offsets, columns, mask = (state_dict[name].clone() for name in _STRUCTURE)
             pattern = Pattern(offsets, columns, mask.shape[0] if mask.dim() else 1)
-            model = cls.from_pattern(pattern, mask, sparse=sparse)
+            model = cls._from_pattern(pattern, mask, sparse=sparse)
         else:
             with weight.device:
                 model = cls(*weight.shape, sparse=sparse)
@@ -94,7 +94,7 @@ class SparseCRF(nn.Module):
         return model
 
     @classmethod
-    def from_pattern(
+    def _from_pattern(
         cls,
         pattern: Pattern,
         transition_mask: Tensor,
@@ -102,7 +102,7 @@ class SparseCRF(nn.Module):
         sparse: bool = False,
         init_weight: float = 0.0,
     ) -> SparseCRF:
-        """Private. A model on the pattern's device, which shares the pattern's tensors."""
+        """A model on the pattern's device, which shares the pattern's tensors."""
         shape = (pattern.labels, pattern.labels)
         if transition_mask.dtype != torch.bool or transition_mask.shape != shape:
             raise ValueError(
@@ -146,18 +146,18 @@ class SparseCRF(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         self.weight.fill_(self.init_weight)
-        self.transitions.zero_().masked_fill_(self.transition_mask, self.init_weight)
+        self.transitions.zero_().masked_fill_(self._transition_mask, self.init_weight)
 
     @property
-    def pattern(self) -> Pattern | None:
-        """Private. None if `weight` is a table."""
+    def _pattern(self) -> Pattern | None:
+        """None if `weight` is a table."""
         if self.weight_offsets is None or self.weight_columns is None:
             return None
         return Pattern(self.weight_offsets, self.weight_columns, self.num_labels)
 
     @property
-    def transition_mask(self) -> Tensor:
-        """Private. bool [K, K]: the transitions that are weights."""
+    def _transition_mask(self) -> Tensor:
+        """bool [K, K]: the transitions that are weights."""
         if self.transition_pattern is not None:
             return self.transition_pattern
         learns = "transitions" not in self._buffers  # parametrized or pruned, it is in neither
@@ -166,7 +166,7 @@ class SparseCRF(nn.Module):
     @property
     def num_weights(self) -> int:
         """The numbers that training can move, transitions included."""
-        return self.weight.numel() + int(self.transition_mask.sum())
+        return self.weight.numel() + int(self._transition_mask.sum())
 
     def extra_repr(self) -> str:
         options = ", sparse=True" * self.sparse
@@ -241,7 +241,7 @@ class SparseCRF(nn.Module):
         self._check(batch)
         if transitions:
             sizes.require_pair_scores(batch.num_tokens, self.num_labels, self.weight)
-        design, weight = Design(batch, self.num_attributes, self.pattern), self.weight
+        design, weight = Design(batch, self.num_attributes, self._pattern), self.weight
         if self.sparse:
             design, weight = narrowed(design, weight)
         return design.scores(weight, *transitions)

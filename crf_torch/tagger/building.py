@@ -157,12 +157,12 @@ def make_model(
     if pattern is None:
         crf = SparseCRF(attributes, len(transition_mask), transitions=bool(transition_mask.any()))
     else:
-        crf = SparseCRF.from_pattern(pattern, transition_mask)
+        crf = SparseCRF._from_pattern(pattern, transition_mask)
     crf.to(device, torch.float32)
     if init_weight:
         with torch.no_grad():
             crf.weight.fill_(init_weight)
-            crf.transitions.masked_fill_(crf.transition_mask, init_weight)
+            crf.transitions.masked_fill_(crf._transition_mask, init_weight)
     return crf
 
 

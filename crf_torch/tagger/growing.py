@@ -88,11 +88,11 @@ class GrowingModel:
         model.dictionary = GrowingDictionary(pipeline.dictionary)
         model.labels = list(pipeline.labels)
         model._transitions = planes_of(crf.transitions)
-        model._transition_mask = crf.transition_mask.cpu().numpy()
-        if crf.pattern is None:
+        model._transition_mask = crf._transition_mask.cpu().numpy()
+        if crf._pattern is None:
             model._store = TableStore(planes_of(crf.weight), initial)
         else:
-            model._store = RaggedStore(crf.pattern.to(_CPU), planes_of(crf.weight), initial)
+            model._store = RaggedStore(crf._pattern.to(_CPU), planes_of(crf.weight), initial)
         return model
 
     def check_columns(self, corpus: Corpus) -> None:

@@ -65,7 +65,7 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
 
 def _weight_tensors(pipeline: Pipeline) -> Tensors:
     crf = pipeline.crf
-    pattern = crf.pattern
+    pattern = crf._pattern
     if pattern is None:
         tensors: dict[str, torch.Tensor] = {"state_weights": crf.weight.float()}
     else:
@@ -77,7 +77,7 @@ def _weight_tensors(pipeline: Pipeline) -> Tensors:
     if has_transitions(pipeline.template):
         tensors["transitions"] = crf.transitions.float()
         if pattern is not None:
-            tensors["transition_mask"] = crf.transition_mask.to(torch.uint8)
+            tensors["transition_mask"] = crf._transition_mask.to(torch.uint8)
     return {name: t.detach().cpu().contiguous().numpy() for name, t in tensors.items()}
 
 
@@ -194,13 +194,13 @@ def _read_crf(file: Any, names: set[str], attributes: int, labels: int) -> Spars
         if "transition_mask" in names:
             mask = _read(file, "transition_mask", "U8", [labels, labels])
         _require(mask.max() <= 1, "transition_mask holds more than 0 and 1")
-        crf = SparseCRF.from_pattern(pattern, torch.from_numpy(mask == 1))  # checks the pattern
+        crf = SparseCRF._from_pattern(pattern, torch.from_numpy(mask == 1))  # checks the pattern
     if "transitions" in names:
         weights["transitions"] = _read(file, "transitions", "F32", [labels, labels])
     _require(all(map(_is_finite, weights.values())), "some weights are not finite")
     for name, array in weights.items():
         getattr(crf, name).data = torch.from_numpy(array)
-    _require(not crf.transitions[~crf.transition_mask].any(), "a masked transition isn't 0")
+    _require(not crf.transitions[~crf._transition_mask].any(), "a masked transition isn't 0")
     return crf
 
 

@@ -62,7 +62,7 @@ class Pipeline:
         return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels)
 
     def parts(self, corpus: Corpus) -> list[Corpus]:
-        scores, pattern = len(self.labels), self.crf.pattern
+        scores, pattern = len(self.labels), self.crf._pattern
         if pattern is not None and pattern.has_edges:
             scores += len(self.labels) ** 2
         attributes = 0 if self.template is None else len(self.template.rules)

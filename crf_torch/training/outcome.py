@@ -34,7 +34,7 @@ def objective(
     losses = (model.loss(*part, "none") for part in _model_sized_parts(model, batch, labels))
     total = workers.total(sum(loss.cpu().double().sum().item() for loss in losses))
     if l1 or l2:
-        movable = model.transition_mask & (model.transitions != -torch.inf)
+        movable = model._transition_mask & (model.transitions != -torch.inf)
         for weights in (*model.weight.flatten().split(_SCORES_AT_ONCE), model.transitions[movable]):
             sizes = weights.cpu().double().abs()
             total += (l1 * sizes.sum() + l2 * sizes.square().sum()).item()
@@ -73,7 +73,7 @@ def _model_sized_parts(
     model: SparseCRF, batch: SparseBatch, labels: Tensor
 ) -> Iterator[tuple[SparseBatch, Tensor]]:
     labels, device = checked_labels(batch, labels), model.weight.device
-    has_edges = model.pattern is not None and model.pattern.has_edges
+    has_edges = model._pattern is not None and model._pattern.has_edges
     scores_a_token = model.num_labels ** (1 + has_edges)
     for part, tokens in _parts(batch, max(1, _SCORES_AT_ONCE // scores_a_token)):
         yield part.to(device), labels[tokens].to(device)

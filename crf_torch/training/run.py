@@ -143,8 +143,8 @@ def _task(model: SparseCRF, batch: SparseBatch, labels: Tensor) -> Task:
     health.check_corpus(model, corpus, labels)
     if corpus.values is not None:
         corpus = replace(corpus, values=corpus.values.detach().to(model.weight.dtype))
-    pattern = None if model.pattern is None else model.pattern.to(torch.device("cpu"))
-    movable = model.transition_mask & (model.transitions != -torch.inf)
+    pattern = None if model._pattern is None else model._pattern.to(torch.device("cpu"))
+    movable = model._transition_mask & (model.transitions != -torch.inf)
     return Task(corpus, labels, pattern, movable.cpu())
 
 

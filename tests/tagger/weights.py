@@ -18,7 +18,7 @@ def randomize(pipeline, zeros=0.0):
     for weight in (crf.weight, crf.transitions):
         weight.normal_(generator=generator)
         weight *= torch.rand(weight.shape, generator=generator) >= zeros
-    crf.transitions.masked_fill_(~crf.transition_mask, 0)
+    crf.transitions.masked_fill_(~crf._transition_mask, 0)
     return pipeline
 
 
@@ -26,12 +26,12 @@ def named_weights(pipeline):
     """Keyed (attribute, label), (attribute, previous, label) and (None, previous, label)."""
     crf, labels, names = pipeline.crf, pipeline.labels, pipeline.dictionary.tolist()
     pairs = list(product(labels, repeat=2))
-    if crf.pattern is None:
+    if crf._pattern is None:
         keys = list(product(names, labels))
     else:
-        meanings, columns = [(label,) for label in labels] + pairs, crf.pattern.columns.tolist()
-        ranges = zip(names, pairwise(crf.pattern.offsets.tolist()), strict=True)
+        meanings, columns = [(label,) for label in labels] + pairs, crf._pattern.columns.tolist()
+        ranges = zip(names, pairwise(crf._pattern.offsets.tolist()), strict=True)
         keys = [(name, *meanings[c]) for name, (i, j) in ranges for c in columns[i:j]]
     weights = dict(zip(keys, crf.weight.flatten().tolist(), strict=True))
-    transitions = zip(pairs, crf.transitions.flatten(), crf.transition_mask.flatten(), strict=True)
+    transitions = zip(pairs, crf.transitions.flatten(), crf._transition_mask.flatten(), strict=True)
     return weights | {(None, *pair): w.item() for pair, w, exists in transitions if exists}
