@@ -9,6 +9,8 @@ from torch import Tensor
 
 from crf_torch import _native, functional
 from crf_torch._native.status import libraries
+from crf_torch.chain import inference
+from crf_torch.chain.inputs import Chain
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.expansion import collect_attributes, find_attributes
 from crf_torch.data.lists import from_lists
@@ -39,6 +41,7 @@ def check_devices() -> Iterator[Outcome]:
         "chain, long": partial(chain_results, labels=5, lengths=(1500,)),
         "chain, per position": partial(chain_results, labels=6, per_position=True),
         "chain, extreme scores": partial(chain_results, labels=9, extreme=True),
+        "chain, summed loss": partial(chain_results, labels=9, summed=True),
         "chain, second derivatives": partial(chain_results, labels=9, second_order=True),
         "sparse module": partial(sparse_results, labels=22),
         "sparse module, edges": partial(sparse_results, labels=22, weights="edges"),
@@ -107,6 +110,7 @@ def chain_results(
     lengths: Sequence[int] = RAGGED,
     per_position: bool = False,
     extreme: bool = False,
+    summed: bool = False,
     second_order: bool = False,
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(labels)
@@ -125,8 +129,10 @@ def chain_results(
     tags = torch.randint(min(1, labels - 1), labels, mask.shape, generator=generator).to(device)
 
     emissions, transitions, start, end = inputs
-    likelihood = functional.log_likelihood(emissions, tags, transitions, start, end, mask)
+    chain = Chain(emissions, transitions, start, end, mask)
+    likelihood = inference.log_likelihood(chain, tags, "sum" if summed else "none")
     weights = _scores(generator, batch).to(device, dtype)
+    weights = weights[0] if summed else weights
     gradients = torch.autograd.grad(likelihood, inputs, weights, create_graph=second_order)
     if second_order:  # the Hessian times a direction, from the kernels on dual numbers
         direction = [_scores(generator, *each.shape).to(each) for each in inputs]

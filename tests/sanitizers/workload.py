@@ -43,6 +43,7 @@ def cases():
 
 def chain_cases():
     yield "chain-many", partial(chain_results, labels=9, lengths=(5, 0, 1, 3, 2) * 7)
+    yield "chain-summed", partial(chain_results, labels=20, lengths=SHORT, summed=True)
     for labels in LABELS:
         size = {"labels": labels, "lengths": SHORT if labels < 100 else (3, 0, 1)}
         yield f"chain-{labels}", partial(chain_results, **size)
