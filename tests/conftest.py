@@ -27,6 +27,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    # Workers and child processes share the cores, where OpenMP's spinning halves the speed.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 def chosen_backends(config):
     return [name for name in (config.getoption("backends") or "").split(",") if name]
 
@@ -60,13 +65,13 @@ def prebuilt(request):
         return
     items = [item for item in request.session.items if hasattr(item, "callspec")]
     used = {item.callspec.params.get("backend") for item in items}
-    recipes_used = [emulated_library] * ("emulated" in used) + [
+    recipes_used = [  # slowest first, so that the cores finish together
         partial(recipes.cpu_library, instruction_set=name)
         for name in recipes.instruction_sets()
         if name in used
-    ]
+    ] + [emulated_library] * ("emulated" in used)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for subject, recipe in product(reversed(recipes.SUBJECTS), recipes_used):  # slowest first
+        for recipe, subject in product(recipes_used, recipes.SUBJECTS):
             # A failure is left for the tests that need the library to report.
             pool.submit(lambda recipe=recipe, subject=subject: build(recipe(subject)))
 
