@@ -104,7 +104,8 @@ class Chunker:
             good = max(0, len(data) - len(error.object) + error.start)
             self._add(self._decoder.decode(data[:good]) + "?")  # "?" settles a last CR
             problem = f"byte 0x{error.object[error.start]:02x} is not {self._encoding} text"
-            raise self._error(self._lines + 1, f"{problem}; pass its --encoding") from None
+            mend = "pass its --encoding, or if it is compressed, pipe it through gzip -dc"
+            raise self._error(self._lines + 1, f"{problem}; {mend}") from None
         except UnicodeError as error:
             raise self._error(self._lines + 1, f"{error}; pass its --encoding") from None
         self._add(text if data else text + "\n\n")
