@@ -9,12 +9,14 @@ from pathlib import Path
 
 FilePath = str | os.PathLike[str]
 
+ENCODING_MEND = "pass its --encoding, or decompress it if it is compressed"
+
 
 def display_name(path: FilePath) -> str:
     return "standard input" if path == "-" else os.fspath(path)
 
 
-def read_text(path: FilePath, encoding: str = "utf-8", mend: str = "pass its --encoding") -> str:
+def read_text(path: FilePath, encoding: str = "utf-8", mend: str = ENCODING_MEND) -> str:
     """The file's text, with "\\n" between lines and no byte-order mark.
 
     `mend` is the advice for a file that is in another encoding.

@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from crf_torch import _native
-from crf_torch.data.files import clean_text
+from crf_torch.data.files import ENCODING_MEND, clean_text
 
 MAX_SEQUENCE_TOKENS = 100_000
 MAX_SEQUENCE_BYTES = 2**24  # in UTF-8, with the blank lines before it
@@ -104,10 +104,9 @@ class Chunker:
             good = max(0, len(data) - len(error.object) + error.start)
             self._add(self._decoder.decode(data[:good]) + "?")  # "?" settles a last CR
             problem = f"byte 0x{error.object[error.start]:02x} is not {self._encoding} text"
-            mend = "pass its --encoding, or if it is compressed, pipe it through gzip -dc"
-            raise self._error(self._lines + 1, f"{problem}; {mend}") from None
+            raise self._error(self._lines + 1, f"{problem}; {ENCODING_MEND}") from None
         except UnicodeError as error:
-            raise self._error(self._lines + 1, f"{error}; pass its --encoding") from None
+            raise self._error(self._lines + 1, f"{error}; {ENCODING_MEND}") from None
         self._add(text if data else text + "\n\n")
 
     def take(self) -> Chunk | None:
@@ -139,7 +138,7 @@ class Chunker:
             self._add(text[:nul] + "?")
             raise self._error(
                 self._lines + 1,
-                "a NUL character, so this is binary data or UTF-16; pass its --encoding",
+                f"a NUL character, so this is binary data or UTF-16; {ENCODING_MEND}",
             )
         if self._unfinished and self._unfinished[-1].endswith("\r"):
             self._unfinished_size -= len(self._unfinished[-1])

@@ -163,7 +163,7 @@ def test_demo_says_that_it_is_generated_and_writes_nothing(run, folder):
         ("train - -o model", "a,X\nb,Y\n", "line 1: 1 column, but training needs"),
         ("train - -o model", "a X\nb\nc Y\n", "standard input, line 2: 1 column"),
         ("train - -o model", b"\xe9 X\n", "line 1: byte 0xe9 is not utf-8 text; pass its --enc"),
-        ("train - -o model", b"\x1f\x8b\x08", "pipe it through gzip -dc"),
+        ("train - -o model", b"\x1f\x8b\x08", "decompress it"),
         ("train - -o model --dev -", "", "Only one input"),
         ("train train.txt -o model --dev -", "a b X\n", "3 columns, but scoring needs 2"),
         ("train train.txt -o model --template -", "\x1b]0;x\n", "not '\\x1b]0;x'"),
