@@ -110,7 +110,9 @@ def test_errors_name_file_line_and_mend(tmp_path, data, message):
         read_corpus(saved(tmp_path, data))
 
 
-@pytest.mark.parametrize("data", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-10]])
+@pytest.mark.parametrize(
+    "data", [CLEAN.encode(), gzip.compress(CLEAN.encode())[:-10]], ids=["plain", "cut short"]
+)
 def test_a_broken_gzip_file(tmp_path, data):
     with pytest.raises(ValueError, match="a.gz: not a whole gzip file"):
         read_corpus(saved(tmp_path, data, "a.gz"))
