@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from crf_torch import _native
-from crf_torch.chain import autograd, derivatives, modes, reference
+from crf_torch.chain import autograd, derivatives, modes, onnx, reference
 from crf_torch.chain.call import EMISSION_GRADIENT, VALUES_ONLY, Call
 from crf_torch.chain.inputs import (
     Chain,
@@ -85,6 +85,8 @@ def marginals(chain: Chain) -> Tensor:
 @_outside_compiled_graphs
 def viterbi(chain: Chain) -> Paths:
     chain = checked(chain)
+    if onnx.is_exporting():
+        return onnx.viterbi(chain)
     operators = _operators(chain)
     if operators is None:
         return reference.viterbi(chain)
