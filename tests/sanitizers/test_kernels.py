@@ -8,14 +8,13 @@ import pytest
 from crf_torch._native import recipes
 from crf_torch._native.library import CSRC
 from tests.emulator.recipe import emulated_library
-from tests.sanitizers.instrument import ROOT, run_sanitized, sanitized
+from tests.sanitizers import cases
+from tests.sanitizers.instrument import run_sanitized, sanitized
 
 pytestmark = pytest.mark.sanitizers
 
 # These start other programs or compile graphs: slow here, and they reach no other native code.
-NOT_ABOUT_KERNELS = "not scripts and not compile"
-ENGINE_TESTS = sorted(ROOT.glob("tests/training/test_*engine*.py"))
-SUITES = {"chain": ["tests/chain"], "sparse-and-training": ["tests/sparse", *ENGINE_TESTS]}
+NOT_ABOUT_KERNELS = "not scripts and not compile and not onnx"
 
 
 def run_tests(libraries, *arguments):
@@ -24,10 +23,16 @@ def run_tests(libraries, *arguments):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("tests", SUITES.values(), ids=SUITES)
+@pytest.mark.parametrize("subject", recipes.CUDA_SUBJECTS)
+def test_the_library_has_cases_and_tests(subject):
+    advice = f"tests/sanitizers/cases/{subject}.py must give cases() and TESTS"
+    assert list(cases.cases_of(subject)) and cases.tests_of(subject), advice
+
+
 @pytest.mark.parametrize("recipe", [recipes.cpu_library, emulated_library], ids=["cpu", "emulator"])
-def test_the_tests_pass_under_asan(recipe, tests):
+def test_the_tests_pass_under_asan(recipe):
     libraries = [recipe(subject) for subject in recipes.CUDA_SUBJECTS]
+    tests = cases.tests_of(*recipes.CUDA_SUBJECTS)
     run_tests(libraries, *tests, f"--backends={libraries[0].backend}")
 
 
