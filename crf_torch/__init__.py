@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from crf_torch import functional, optim
+    from crf_torch.chain.constraints import Constraints
     from crf_torch.chain.layer import CRF
     from crf_torch.data.batch import SparseBatch
     from crf_torch.models import SparseCRF
     from crf_torch.tagger import Tagger
 
 __version__ = "0.1.0"
-__all__ = ["CRF", "SparseBatch", "SparseCRF", "Tagger", "functional", "optim"]
+__all__ = ["CRF", "Constraints", "SparseBatch", "SparseCRF", "Tagger", "functional", "optim"]
 
 # Names are imported on first use, so that `crf-torch --help` doesn't wait for torch.
 _SUBMODULES = ("functional", "optim")
 _HOMES = {
     "CRF": "chain.layer",
+    "Constraints": "chain.constraints",
     "SparseBatch": "data.batch",
     "SparseCRF": "models",
     "Tagger": "tagger",

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from crf_torch.chain import inference
+from crf_torch.chain.breaks import check_gold
+from crf_torch.chain.constraints import Constraints, check_constraints, constrained
 from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, check_label_count
 
 
@@ -21,8 +23,10 @@ class CRF(nn.Module):
     Args:
         num_tags: The number of tags, at most 8,192.
         batch_first: Whether the batch is the first dimension.
-        validate: Raise on a tag out of range on a GPU too, at the cost of waiting for the device.
-            Without it, such a sequence's likelihood is NaN there.
+        constraints: The transitions, first tags and last tags that every method keeps to. They are
+            no part of the ``state_dict``.
+        validate: Raise on a GPU too if a gold tag is out of range or breaks the constraints, at the
+            cost of waiting for the device. Without it, the likelihood is NaN or -inf there.
 
     Attributes:
         start_transitions: ``[num_tags]``, the score of each tag at the first live position.
@@ -30,17 +34,34 @@ class CRF(nn.Module):
         transitions: ``[num_tags, num_tags]``, indexed ``[from, to]``.
     """
 
-    def __init__(self, num_tags: int, batch_first: bool = False, *, validate: bool = False) -> None:
+    def __init__(
+        self,
+        num_tags: int,
+        batch_first: bool = False,
+        *,
+        constraints: Constraints | None = None,
+        validate: bool = False,
+    ) -> None:
         num_tags = operator.index(num_tags)
         check_label_count(num_tags)
         super().__init__()
         self.num_tags = num_tags
         self.batch_first = batch_first
+        self.constraints = constraints
         self.validate = validate
         self.start_transitions = nn.Parameter(torch.empty(num_tags))
         self.end_transitions = nn.Parameter(torch.empty(num_tags))
         self.transitions = nn.Parameter(torch.empty(num_tags, num_tags))
         self.reset_parameters()
+
+    @property
+    def constraints(self) -> Constraints | None:
+        return self._constraints
+
+    @constraints.setter
+    def constraints(self, constraints: Constraints | None) -> None:
+        check_constraints(constraints, self.num_tags)
+        self._constraints = constraints
 
     def reset_parameters(self) -> None:
         """Draws the parameters uniformly from -0.1 to 0.1."""
@@ -48,7 +69,8 @@ class CRF(nn.Module):
             nn.init.uniform_(parameter, -0.1, 0.1)
 
     def extra_repr(self) -> str:
-        return f"num_tags={self.num_tags}"
+        constraints = "" if self._constraints is None else f", constraints={self._constraints}"
+        return f"num_tags={self.num_tags}{constraints}"
 
     def forward(
         self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "sum"
@@ -58,15 +80,13 @@ class CRF(nn.Module):
         ``reduction`` is ``"none"`` (one value a sequence), ``"sum"``, ``"mean"`` (over sequences)
         or ``"token_mean"`` (over live positions).
         """
-        chain = self._chain(emissions, mask)
-        return inference.log_likelihood(chain, tags, reduction, validate=self.validate)
+        return self._likelihood(emissions, tags, mask, reduction, False)
 
     def loss(
         self, emissions: Tensor, tags: Tensor, mask: Tensor | None = None, reduction: str = "mean"
     ) -> Tensor:
         """The negative log-likelihood of the tags, with the reductions of `forward`."""
-        chain = self._chain(emissions, mask)
-        return inference.log_likelihood(chain, tags, reduction, negate=True, validate=self.validate)
+        return self._likelihood(emissions, tags, mask, reduction, True)
 
     def log_partition(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
         """``[batch]``: the logarithm of the summed exponentiated scores of all paths."""
@@ -94,13 +114,20 @@ class CRF(nn.Module):
         flat, ends = rows[live].tolist(), live.sum(1).cumsum().tolist()
         return [flat[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
 
+    def _likelihood(
+        self, emissions: Tensor, tags: Tensor, mask: Tensor | None, reduction: str, negate: bool
+    ) -> Tensor:
+        chain, validate = self._chain(emissions, mask), self.validate
+        value = inference.log_likelihood(chain, tags, reduction, negate=negate, validate=validate)
+        return check_gold(value, chain, tags, self._constraints, validate)
+
     def _chain(self, emissions: Tensor, mask: Tensor | None) -> Chain:
         shape: tuple[int, ...] = getattr(emissions, "shape", ())
         if len(shape) == 3 and shape[2] != self.num_tags:
             raise ValueError(
                 f"the last dimension of emissions must be num_tags, {self.num_tags}, got {shape[2]}"
             )
-        return Chain(
+        chain = Chain(
             emissions,
             self.transitions,
             self.start_transitions,
@@ -109,3 +136,4 @@ class CRF(nn.Module):
             None,
             not self.batch_first,
         )
+        return constrained(chain, self._constraints)

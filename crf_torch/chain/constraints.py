@@ -1,0 +1,204 @@
+"""Hard constraints on label sequences, and how they become scores of -inf."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain import modes, schemes
+from crf_torch.chain.inputs import Chain, check_label_count
+
+
+class Constraints:
+    """Which tags may follow each other, start a sequence and end it. It never changes.
+
+    `from_labels` and `from_pairs` make the usual ones.
+
+    Args:
+        transitions: Boolean ``[K, K]``, indexed ``[from, to]``; True where allowed.
+        start: Boolean ``[K]``. By default any tag may be first.
+        end: Boolean ``[K]``. By default any tag may be last.
+        labels: The tags' names, for error messages.
+    """
+
+    def __init__(
+        self,
+        transitions: Any,
+        start: Any = None,
+        end: Any = None,
+        *,
+        labels: Sequence[str] | None = None,
+    ) -> None:
+        transitions = _flags("transitions", transitions)
+        if transitions.ndim != 2 or transitions.shape[0] != transitions.shape[1]:
+            raise ValueError(f"transitions must be square, got shape {tuple(transitions.shape)}")
+        count = len(transitions)
+        check_label_count(count)
+        self._allowed = (transitions, _ends("start", start, count), _ends("end", end, count))
+        self._labels = None if labels is None else _names(labels)
+        if self._labels is not None and len(self._labels) != count:
+            raise ValueError(f"there are {len(self._labels)} labels for {count} tags")
+        self._scheme: str | None = None
+        # Not a layer's buffers: its checkpoint stays pytorch-crf's, and `to_empty` can't wipe them.
+        self._biases = {transitions.device: tuple(_bias(each) for each in self._allowed)}
+
+    @classmethod
+    def from_labels(cls, labels: Sequence[str], scheme: str = "BIO") -> Constraints:
+        """Allows the well-formed spans of "BIO", "IOB1", "BIOES", "BILOU" or "BMES".
+
+        ``labels`` names the tags in order. Each is "O", or a prefix with an optional type, as in
+        "B-PER", "B_PER" or "B".
+        """
+        scheme, labels = schemes.scheme_name(scheme), _names(labels)
+        constraints = cls(*schemes.allowed_by(scheme, labels), labels=labels)
+        constraints._scheme = scheme
+        return constraints
+
+    @classmethod
+    def from_pairs(
+        cls,
+        labels: Sequence[str] | int,
+        pairs: Iterable[Sequence[str | int]],
+        *,
+        starts: Iterable[str | int] | None = None,
+        ends: Iterable[str | int] | None = None,
+    ) -> Constraints:
+        """Allows these ``(from, to)`` pairs alone, and these first and last tags, by default any.
+
+        ``labels`` names the tags in order, or counts them. A tag is given by name or by number.
+        """
+        names = _names(labels) if isinstance(labels, Iterable) else None
+        count = operator.index(labels) if names is None else len(names)  # type: ignore[arg-type]
+        check_label_count(count)
+        known: dict[str | int, int] = {tag: tag for tag in range(count)}
+        known.update(zip(names or (), range(count), strict=False))
+
+        def numbers(what: str, tags: Iterable[str | int]) -> list[int]:
+            if isinstance(tags, str) or not isinstance(tags, Iterable):
+                raise TypeError(f"{what} must be a list of tags, got {tags!r}")
+            keys = [tag if isinstance(tag, str) else operator.index(tag) for tag in tags]
+            if unknown := [key for key in keys if key not in known]:
+                raise ValueError(f"{unknown[0]!r} in {what} is none of the {count} tags")
+            return [known[key] for key in keys]
+
+        allowed = torch.zeros(count + 2, count, dtype=torch.bool, device="cpu").numpy()
+        for pair in pairs:
+            if len(found := numbers("a pair", pair)) != 2:
+                raise ValueError(f"a pair must be (from, to), got {pair!r}")
+            allowed[tuple(found)] = True
+        for row, what, tags in ((-2, "starts", starts), (-1, "ends", ends)):
+            allowed[row, slice(None) if tags is None else numbers(what, tags)] = True
+        return cls(allowed[:-2], allowed[-2], allowed[-1], labels=names)
+
+    @property
+    def transitions(self) -> Tensor:
+        """Boolean ``[K, K]`` on the CPU, indexed ``[from, to]``; True where allowed."""
+        return self._allowed[0].clone()
+
+    @property
+    def start(self) -> Tensor:
+        """Boolean ``[K]`` on the CPU: the tags that may be first."""
+        return self._allowed[1].clone()
+
+    @property
+    def end(self) -> Tensor:
+        """Boolean ``[K]`` on the CPU: the tags that may be last."""
+        return self._allowed[2].clone()
+
+    @property
+    def num_tags(self) -> int:
+        return self._allowed[0].shape[0]
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        return self._labels
+
+    @property
+    def scheme(self) -> str | None:
+        """The scheme that `from_labels` was given."""
+        return self._scheme
+
+    def __repr__(self) -> str:
+        scheme = f", scheme={self._scheme!r}" if self._scheme else ""
+        return f"Constraints(num_tags={self.num_tags}{scheme})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As arrays, which `torch.load(map_location=...)` doesn't move."""
+        state = {"_labels": self._labels, "_scheme": self._scheme}
+        return type(self), tuple(each.numpy() for each in self._allowed), state
+
+
+def check_constraints(constraints: Constraints | None, num_tags: int) -> None:
+    if constraints is None:
+        return
+    if not isinstance(constraints, Constraints):
+        raise TypeError(
+            f"constraints must be a crf_torch.Constraints, got {type(constraints).__name__}; "
+            "make one with Constraints.from_labels or Constraints.from_pairs"
+        )
+    if constraints.num_tags != num_tags:
+        raise ValueError(f"the constraints are for {constraints.num_tags} tags, not {num_tags}")
+
+
+def biases(constraints: Constraints, device: torch.device) -> tuple[Tensor, ...]:
+    """What to add to transitions, start and end: 0 where allowed, and -inf where barred."""
+    found = constraints._biases.get(device)
+    if found is None:
+        found = tuple(each.to(device) for each in constraints._biases[torch.device("cpu")])
+        if not torch.compiler.is_compiling() and modes.is_plain():  # else they may be stand-ins
+            constraints._biases[device] = found
+    return found
+
+
+def constrained(chain: Chain, constraints: Constraints | None) -> Chain:
+    """The chain with a score of -inf for all that is barred."""
+    if constraints is None:
+        return chain
+    transitions, start, end = biases(constraints, chain.transitions.device)
+    return Chain(
+        chain.emissions,
+        chain.transitions + transitions,
+        start if chain.start is None else chain.start + start,
+        end if chain.end is None else chain.end + end,
+        *chain[4:],
+    )
+
+
+def _names(labels: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(labels, (str, set, frozenset, dict)) or not isinstance(labels, Iterable):
+        raise TypeError(f"labels must list the tags' names in order, got {type(labels).__name__}")
+    names = tuple(labels)
+    check_label_count(len(names))
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"each label must be a string, got {name!r}")
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"the label {name!r} is listed {times} times")
+    return tuple(map(str, names))
+
+
+def _flags(name: str, given: Any) -> Tensor:
+    flags = torch.as_tensor(given, device="cpu").clone()
+    if flags.dtype is not torch.bool:
+        raise ValueError(f"{name} must be boolean, True where allowed, got {flags.dtype}")
+    return flags
+
+
+def _ends(name: str, given: Any, count: int) -> Tensor:
+    flags = _flags(name, [True] * count if given is None else given)
+    if flags.shape != (count,):
+        raise ValueError(f"{name} must have shape ({count},), got {tuple(flags.shape)}")
+    if not flags.any():
+        raise ValueError(f"no tag may {name} a sequence, so no path is left")
+    return flags
+
+
+def _bias(allowed: Tensor) -> Tensor:
+    return allowed.new_zeros(allowed.shape, dtype=torch.float32).masked_fill(~allowed, -math.inf)
