@@ -1,0 +1,54 @@
+"""The likelihood of a set of paths: those that keep to the allowed labels of each position."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain import inference
+from crf_torch.chain.inputs import Chain, checked
+
+_REDUCTIONS = ("none", "sum", "mean", "token_mean")
+
+
+def partial_log_likelihood(chain: Chain, allowed: Tensor, reduction: str = "none") -> Tensor:
+    """log Z of the paths that keep to `allowed`, less log Z. It is -inf if there are none."""
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"invalid reduction: {reduction!r}; use one of {', '.join(_REDUCTIONS)}")
+    chain = checked(chain)
+    _check_allowed(allowed, chain.emissions)
+    values = _difference(chain, allowed)
+    if reduction == "mean":
+        values = values / max(chain.sequences, 1)
+    elif reduction == "token_mean" and chain.mask is not None:
+        values = values / chain.mask.sum().clamp(min=1)
+    elif reduction == "token_mean":
+        values = values / max(math.prod(chain.emissions.shape[:-1]), 1)
+    return (values if reduction == "none" else values.sum()).to(chain.transitions.dtype)
+
+
+def _check_allowed(allowed: Tensor, emissions: Tensor) -> None:
+    if not isinstance(allowed, Tensor):
+        raise TypeError(f"allowed must be a tensor, got {type(allowed).__name__}")
+    if allowed.dtype is not torch.bool:
+        raise ValueError(f"allowed must be boolean, got {allowed.dtype}")
+    if allowed.shape != emissions.shape:
+        raise ValueError(
+            f"allowed must have the shape of the emissions, {tuple(emissions.shape)}, "
+            f"got {tuple(allowed.shape)}"
+        )
+    if allowed.device != emissions.device:
+        raise ValueError(f"allowed is on {allowed.device}, but emissions are on {emissions.device}")
+
+
+def _difference(chain: Chain, allowed: Tensor) -> Tensor:
+    """[B], in double where the device has it: the two terms may be far larger than the result."""
+    wide = torch.float32 if allowed.device.type == "mps" else torch.float64
+    scores = [None if each is None else each.to(wide) for each in chain.scores]
+    chain = Chain._make((*scores, *chain[4:]))
+    bars = torch.where(allowed, 0.0, -math.inf)  # added, so that a NaN stays one
+    kept = inference.log_partition(chain._replace(emissions=chain.emissions + bars))
+    values = torch.where(kept == -math.inf, -math.inf, kept - inference.log_partition(chain))
+    return values - values.detach().clamp(min=0)  # rounding never makes it positive
