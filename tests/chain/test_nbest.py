@@ -1,0 +1,244 @@
+"""The k best paths, against a sorted list of all paths."""
+
+import itertools
+import math
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from crf_torch.chain import inference, nbest
+from crf_torch.chain.inputs import Chain
+
+from . import oracles
+from .contract import (
+    LAYOUTS,
+    NAN,
+    Inputs,
+    assert_close,
+    both_dtypes,
+    both_transitions,
+    dual_inputs,
+    kernels_only,
+    result_dtype,
+    uneven_weights,
+)
+from .problems import INF, Problem, random_problem
+
+
+@cache
+def ranked(problem):
+    """For each sequence, every possible (score, path): best first, ties from the last tag back."""
+
+    def rank(row):
+        nodes, edges = row.nodes.tolist(), row.edges.tolist()
+        paths = itertools.product(range(row.nodes.shape[1]), repeat=len(nodes))
+        scored = [(math.fsum(oracles.path_terms(nodes, edges, path)), path) for path in paths]
+        return sorted((s for s in scored if s[0] > -INF), key=lambda s: (-s[0], s[1][::-1]))
+
+    return [rank(row) for row in problem.rows]
+
+
+@cache
+def ranked_by_beam(problem, k):
+    """The head of that list, where there are too many paths. Paths are held last tag first."""
+
+    def rank(row):
+        if len(row.nodes) == 0:
+            return [(0.0, ())]
+        beams = [[(-score, (tag,))] for tag, score in enumerate(row.nodes[0].tolist())]
+        for nodes, edges in zip(row.nodes[1:].tolist(), row.edges.tolist(), strict=True):
+            heads = list(itertools.chain(*beams))
+            steps = (sorted((c - edges[p[0]][j], p) for c, p in heads) for j in range(len(nodes)))
+            beams = [[(c - nodes[j], (j, *p)) for c, p in s[:k]] for j, s in enumerate(steps)]
+        return [(-c, p[::-1]) for c, p in sorted(itertools.chain(*beams))[:k] if c < INF]
+
+    return [rank(row) for row in problem.rows]
+
+
+def padded_tags(inputs, tags):
+    return torch.stack([inputs.padded(each, -100) for each in tags]).cpu()
+
+
+def check(problem, device, k, layout="batch_first", expected=None):
+    inputs = Inputs(problem, device, layout)
+    tags, scores = nbest.topk(inputs.chain, k)
+    assert (tags.dtype, tags.shape) == (torch.int64, (k, *inputs.chain.emissions.shape[:-1]))
+    assert (scores.dtype, scores.shape) == (result_dtype(problem), (k, len(problem.rows)))
+    assert (scores[1:] <= scores[:-1]).all()
+    tags = padded_tags(inputs, tags)
+    assert (tags[:, ~problem.live] == -100).all()
+
+    eps, length = torch.finfo(scores.dtype).eps, problem.live.shape[1]
+    slack = 0 if problem.exact else 16 * eps * problem.largest_score
+    for b, (row, best) in enumerate(zip(problem.rows, expected or ranked(problem), strict=True)):
+        count = min(k, len(best))
+        assert (scores[count:, b] == -INF).all() and (tags[count:, b] == -100).all()
+        paths = list(map(tuple, tags[:count, b, row.positions].tolist()))
+        assert len(set(paths)) == count and all(tag >= 0 for path in paths for tag in path)
+        if problem.exact:
+            assert paths == [path for _, path in best[:count]]
+        sums = [math.fsum(oracles.path_terms(row.nodes, row.edges, path)) for path in paths]
+        sums, wanted = torch.tensor([sums, [s for s, _ in best[:count]]], dtype=torch.float64)
+        assert_close(sums, wanted, slack, f"true scores of the paths of sequence {b}")
+        in_double = length * 2**-52 * problem.largest_score
+        assert_close(scores[:count, b], sums, slack + in_double, f"scores of sequence {b}")
+
+
+@both_transitions
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_path_comes_in_order_in_each_layout(device, layout, per_position):
+    if layout == "time_major" and per_position:
+        pytest.skip("there is no such layout")
+    check(random_problem(5, 4, 3, per_position=per_position, barred=0.15), device, 84, layout)
+
+
+@both_dtypes
+@both_transitions
+def test_ties_go_to_the_lowest_tag_from_the_last_position_back(device, dtype, per_position):
+    problem = random_problem(4, 5, 3, dtype, per_position=per_position, ties=True, barred=0.1)
+    check(problem, device, 100)
+
+
+def test_equal_scores_count_upwards(device):
+    chain = Chain(torch.zeros(1, 40, 3, device=device), torch.zeros(3, 3, device=device))
+    digits = [[n // 3**t % 3 for t in range(40)] for n in range(30)]
+    assert nbest.topk(chain, 30).tags[:, 0].tolist() == digits
+
+
+@pytest.mark.parametrize("labels", [1, 2, 9, 17, 33, 65, 130])
+def test_label_counts(device, labels):
+    dtype = torch.float64 if labels in (9, 65) else torch.float32
+    problem = random_problem(2, 3 if labels < 20 else 2, labels, dtype, mask="none", ties=True)
+    check(problem, device, 12)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_longer_sequences_match_a_beam(device, ties):
+    problem = random_problem(5, 70, 4, mask="runs", ties=ties, barred=0.2)
+    check(problem, device, 9, expected=ranked_by_beam(problem, 9))
+
+
+@kernels_only
+def test_a_sequence_that_cuda_cuts_into_chunks(device):
+    problem = random_problem(1, 1030, 2, mask="none")
+    check(problem, device, 4, expected=ranked_by_beam(problem, 4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offset": 1e5},
+        {"scale": 100.0},
+        {"barred": 0.5, "spare_gold": False},
+        {"barred": 0.3, "bar": -1e4, "ties": True},
+        {"boundaries": ()},
+        {"dtype": torch.float16},
+        {"dtype": torch.bfloat16},
+    ],
+    ids=str,
+)
+def test_unusual_scores(device, options):
+    check(random_problem(5, 4, 3, **options), device, 20)
+
+
+def test_a_common_offset_does_not_disturb_the_order(device):
+    problem = random_problem(3, 5, 3, ties=True, scale=2.0**-6, offset=2.0**17)
+    inputs = Inputs(problem, device)
+    tags = nbest.topk(inputs.chain, 30).tags[:, 0].tolist()
+    assert tags == [list(path) for _, path in ranked(problem)[0][:30]]
+
+
+@pytest.mark.parametrize(("batch", "length"), [(0, 3), (2, 0), (0, 0), (2, 1)])
+@pytest.mark.parametrize("layout", ["batch_first", "time_major", "packed"])
+def test_empty_batches_and_sequences(device, batch, length, layout):
+    check(random_problem(batch, length, 2, mask="none"), device, 3, layout)
+
+
+def test_a_tag_barred_at_the_end_never_ends_a_path(device):
+    emissions = torch.tensor([[[0.0, 1], [2, 0], [0, 50]]])
+    problem = Problem(emissions, torch.zeros(2, 2), end=torch.tensor([0, -INF]), exact=True)
+    tags, scores = nbest.topk(Inputs(problem, device).chain, 5)
+    assert tags[:, 0].tolist() == [[1, 0, 0], [0, 0, 0], [1, 1, 0], [0, 1, 0], [-100] * 3]
+    assert scores[:, 0].tolist() == [3, 2, 1, 0, -INF]
+
+
+@pytest.mark.parametrize("value", [NAN, INF])
+@pytest.mark.parametrize("name", ["emissions", "transitions"])
+def test_an_invalid_score_spoils_only_its_sequence(device, name, value):
+    clean = random_problem(3, 4, 3, mask="none", per_position=True)
+    expected = nbest.topk(Inputs(clean, device).chain, 90)
+    tags, scores = nbest.topk(Inputs(clean.edited(name, (1, 2, 0), value), device).chain, 90)
+    assert scores[:, 1].isnan().all() and ((tags[:, 1] >= 0) & (tags[:, 1] < 3)).all()
+    assert tags[:, ::2].equal(expected.tags[:, ::2])
+    assert scores[:, ::2].equal(expected.scores[:, ::2])
+
+
+@both_transitions
+@pytest.mark.parametrize("labels", [3, 20])
+def test_the_first_path_is_viterbis_even_where_rounding_decides(device, labels, per_position):
+    """Tenths tie in exact arithmetic, and round differently in each order of summing."""
+    problem = random_problem(3, 50, labels, per_position=per_position, ties=True, scale=0.1)
+    problem = replace(problem, emissions=problem.emissions * 3 + 0.7)
+    chain = Inputs(problem, device).chain
+    best, few, more = inference.viterbi(chain), nbest.topk(chain, 1), nbest.topk(chain, 6)
+    for paths in (few, more):
+        assert paths.tags[0].equal(best.tags) and paths.scores[0].equal(best.scores)
+    assert (more.scores[1:] <= more.scores[:-1]).all()
+    assert nbest.topk(chain, 3).tags.equal(more.tags[:3])
+
+
+def expected_gradients(problem, tags, scores, weights):
+    parts = [
+        problem.path_gradients(tags[n].clamp(min=0), weights[n] * (scores[n] > -INF).cpu())
+        for n in range(len(tags))
+    ]
+    return {name: sum(part[name] for part in parts) for name in problem.scores}
+
+
+@pytest.mark.parametrize(("layout", "per_position"), [("time_major", False), ("packed", True)])
+def test_a_score_is_differentiable_as_the_sum_along_its_path(device, layout, per_position):
+    problem = random_problem(5, 3, 3, per_position=per_position, barred=0.2)
+    weights = torch.stack([uneven_weights(problem).roll(n) for n in range(6)])
+    inputs = Inputs(problem, device, layout)
+    found, scores = nbest.topk(inputs.chain, 6)
+    tags = padded_tags(inputs, found)
+    found.zero_()  # the caller's own
+    expected = expected_gradients(problem, tags, scores, weights)
+    for name, gradient in inputs.gradients(scores, weights).items():
+        assert_close(gradient, expected[name], 0, f"gradient of {name}")
+
+    moving = problem.along(tuple(problem.scores))
+    with forward_ad.dual_level():
+        dual = nbest.topk(dual_inputs(moving, device, layout).chain, 6).scores
+        values, slopes = forward_ad.unpack_dual(dual)
+    along = replace(moving, **moving.directions)
+    sums = torch.stack([along.path_scores(each.clamp(min=0)) for each in tags])
+    assert values.equal(scores)
+    assert_close(slopes, torch.where(scores.cpu() > -INF, sums, 0), 0, "tangents")
+
+
+def test_second_derivatives(device):
+    problem = random_problem(2, 3, 2, torch.float64, mask="none")
+    leaves = tuple(Inputs(problem, device).leaves.values())
+    assert torch.autograd.gradgradcheck(
+        lambda *scores: nbest.topk(Chain(*scores), 3).scores ** 2, leaves, fast_mode=True
+    )
+
+
+def test_bad_counts_are_refused():
+    chain = Chain(torch.zeros(1, 2, 3), torch.zeros(3, 3))
+    for k in (0, -1, nbest.MAX_PATHS + 1, 2**70):
+        with pytest.raises(ValueError, match=f"k must be from 1 to 65536, got {k}"):
+            nbest.topk(chain, k)
+    for k in (2.0, True, None, "3"):
+        with pytest.raises(TypeError, match="k must be an integer"):
+            nbest.topk(chain, k)
+
+
+def test_what_cannot_fit_in_memory_is_refused(device):
+    emissions = torch.zeros(1, 1, 2, device=device).expand(2**15, 2**15, 2)
+    with pytest.raises(MemoryError, match=r"the 65,536 best paths would need .* lower k"):
+        nbest.topk(Chain(emissions, torch.zeros(2, 2, device=device)), nbest.MAX_PATHS)
