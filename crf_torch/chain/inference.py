@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,33 +18,22 @@ from crf_torch.chain.inputs import (
     checked_tags,
     live_positions,
 )
+from crf_torch.chain.portable import (
+    SEQUENCES,
+    TOKENS,
+    empty_tags,
+    empty_values,
+    needs_operator,
+    portable,
+)
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
-
-def _outside_compiled_graphs(
-    function: Callable[_Arguments, _Result],
-) -> Callable[_Arguments, _Result]:
-    """torch.compiler.disable, without importing Dynamo until something is being compiled."""
-
-    @wraps(function)
-    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return wrapper
-
-
-@_outside_compiled_graphs
 def log_partition(chain: Chain) -> Tensor:
-    return _evaluate(checked(chain), None, 1.0, False)
+    return _log_partition(checked(chain))
 
 
-@_outside_compiled_graphs
 def log_likelihood(
     chain: Chain,
     tags: Tensor,
@@ -59,20 +46,67 @@ def log_likelihood(
         raise ValueError(f"invalid reduction: {reduction!r}; use one of {', '.join(_REDUCTIONS)}")
     chain = checked(chain)
     tags = checked_tags(chain, tags)
-    if validate:
-        check_tag_range(chain, tags)
     factor = -1.0 if negate else 1.0
-    if reduction == "mean":
-        factor /= max(chain.sequences, 1)
-    value = _evaluate(chain, tags, factor, reduction != "none")
+    if needs_operator(chain):
+        value = _log_likelihood(chain, tags, validate)
+        if reduction == "mean":  # export would take max(size, 1) to be the size
+            value = value / torch.ones_like(value).sum().clamp(min=1)
+        value = (value if reduction == "none" else value.sum()) * factor + 0.0  # + 0.0: never -0
+    else:  # the kernels reduce too, and find the gradient in the same call
+        if validate:
+            check_tag_range(chain, tags)
+        if reduction == "mean":
+            factor /= max(chain.sequences, 1)
+        value = _evaluate(chain, tags, factor, reduction != "none")
     if reduction == "token_mean":
         return value / live_positions(chain, tags).sum().clamp(min=1)
     return value
 
 
-@_outside_compiled_graphs
 def marginals(chain: Chain) -> Tensor:
+    return _marginals(checked(chain))
+
+
+def viterbi(chain: Chain) -> Paths:
     chain = checked(chain)
+    if onnx.is_exporting():
+        return onnx.viterbi(chain)
+    return Paths(*_viterbi(chain))
+
+
+def best_tags(chain: Chain) -> Tensor:
+    """The tags of `viterbi`, with nothing recorded for autograd."""
+    chain = checked(chain)
+    if onnx.is_exporting():
+        return onnx.viterbi(chain).tags
+    if needs_operator(chain):
+        return _viterbi(chain)[0]
+    return _best_tags(chain)
+
+
+@portable("log_partition() -> Tensor", empty_values, [SEQUENCES])
+def _log_partition(chain: Chain) -> Tensor:
+    return _evaluate(chain, None, 1.0, False)
+
+
+@portable(
+    "log_likelihood(Tensor tags, bool validate) -> Tensor",
+    lambda chain, *_: empty_values(chain),
+    [SEQUENCES],
+    [TOKENS],
+)
+def _log_likelihood(chain: Chain, tags: Tensor, validate: bool) -> Tensor:
+    if validate:
+        check_tag_range(chain, tags)
+    return _evaluate(chain, tags, 1.0, False)
+
+
+@portable(
+    "marginals() -> Tensor",
+    lambda chain: chain.transitions.new_empty(chain.emissions.shape),
+    [TOKENS],
+)
+def _marginals(chain: Chain) -> Tensor:
     operators = _operators(chain)
     if operators is None:
         return reference.marginals(chain)
@@ -82,26 +116,24 @@ def marginals(chain: Chain) -> Tensor:
     return cast(Tensor, derivatives.gradients(call, inputs, None)[0])
 
 
-@_outside_compiled_graphs
-def viterbi(chain: Chain) -> Paths:
-    chain = checked(chain)
-    if onnx.is_exporting():
-        return onnx.viterbi(chain)
+@portable(
+    "viterbi() -> (Tensor, Tensor)",
+    lambda chain: (empty_tags(chain), empty_values(chain)),
+    [TOKENS, SEQUENCES],
+)
+def _viterbi(chain: Chain) -> tuple[Tensor, Tensor]:
     operators = _operators(chain)
     if operators is None:
         return reference.viterbi(chain)
     if not modes.is_plain():  # given its tags, a score is a sum that PyTorch can differentiate
-        tags = best_tags(chain)
-        return Paths(tags, reference.path_score(chain, tags))
+        tags = _best_tags(chain)
+        return tags, reference.path_score(chain, tags)
     if _records_gradients(chain):
-        return Paths(*autograd.Viterbi.apply(operators, chain, *chain.scores))
-    return Paths(*operators.viterbi.default(*chain))
+        return autograd.Viterbi.apply(operators, chain, *chain.scores)
+    return operators.viterbi.default(*chain)
 
 
-@_outside_compiled_graphs
-def best_tags(chain: Chain) -> Tensor:
-    """The tags of `viterbi`, with nothing recorded for autograd."""
-    chain = checked(chain)
+def _best_tags(chain: Chain) -> Tensor:
     operators = _operators(chain)
     if operators is not None and modes.is_plain():
         return operators.viterbi.default(*chain)[0]

@@ -28,7 +28,7 @@ class Chain(NamedTuple):
     @property
     def sequences(self) -> int:
         if self.offsets is not None:
-            return len(self.offsets) - 1
+            return self.offsets.shape[0] - 1
         return self.emissions.shape[int(self.time_major)]
 
     @property
@@ -61,7 +61,7 @@ def checked(chain: Chain) -> Chain:
 
     matrices: tuple[int, ...] = (labels, labels)
     if getattr(transitions, "ndim", 2) == dimensions + 1 and not time_major:
-        steps = shape[:1] if offsets is not None else (shape[0], max(shape[1] - 1, 0))
+        steps = shape[:1] if offsets is not None else (shape[0], torch.sym_max(shape[1] - 1, 0))
         matrices = (*steps, labels, labels)
     _check_tensor("transitions", transitions, matrices, emissions, device)
     if start is not None:

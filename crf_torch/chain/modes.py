@@ -20,14 +20,29 @@ def is_plain() -> bool:
     return forward_ad._current_level < 0 and not is_transformed()
 
 
-def beyond_kernels(tensors: Tensors) -> bool:
-    """Whether only the reference is right: under vmap and its kin, and under jvp of jvp.
+def is_mapped() -> bool:
+    return _functorch.TransformType.Vmap in _transforms()
+
+
+def functions_serve() -> bool:
+    """Whether an autograd Function can be right: not under functionalize, or jvp of jvp.
 
     A Function's jvp runs with forward mode off, so an outer jvp would silently see zeros.
     """
-    kinds = [each.key() for each in _functorch.get_interpreter_stack() or ()]
-    forward = kinds.count(_functorch.TransformType.Jvp)
-    if forward > 1 or forward + kinds.count(_functorch.TransformType.Grad) < len(kinds):
+    kinds = _transforms()
+    return (
+        kinds.count(_functorch.TransformType.Jvp) < 2
+        and _functorch.TransformType.Functionalize not in kinds
+    )
+
+
+def _transforms() -> list[Any]:
+    return [each.key() for each in _functorch.get_interpreter_stack() or ()]
+
+
+def beyond_kernels(tensors: Tensors) -> bool:
+    """Whether a Function with no vmap rule cannot serve, so that only the reference is right."""
+    if is_transformed() and (is_mapped() or not functions_serve()):
         return True
     # Batched without torch.func, as by is_grads_batched=True or vectorize=True.
     given = (*tensors, *visible_tangents(tensors))
@@ -73,6 +88,11 @@ def pull_back(function: Callable[..., Tensors], inputs: Tensors, cotangents: Ten
         # Copies keep their tangents, and keep apart two inputs that are one tensor.
         sources = [each.clone().requires_grad_() for each in sources]
         outputs = used_outputs(*sources)
+    # The gradient of a linear function is a constant, with no graph.
+    varying = [n for n, each in enumerate(outputs) if each.requires_grad]
+    if not varying:
+        return spread([torch.zeros_like(each) for each in sources])
+    outputs, upstream = [outputs[n] for n in varying], [upstream[n] for n in varying]
     return spread(
         torch.autograd.grad(
             outputs, sources, upstream, create_graph=differentiable, materialize_grads=True

@@ -1,0 +1,144 @@
+"""Gradients, tangents and vmap of a function of tensors, each as another such function.
+
+They compose, so one operator can compute any stack of them: see portable.py. All run eagerly, on
+real tensors, and are as differentiable as the function inside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from crf_torch.chain.modes import Tensors, pull_back
+
+# For each tensor, the dimension that counts sequences, or None if it has none.
+Axes = Sequence[int | None]
+
+
+class Function(Protocol):
+    input_axes: Axes
+    output_axes: Axes
+
+    def run(self, tensors: Tensors) -> Sequence[Tensor]: ...
+
+    def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
+        """Empty tensors like the results."""
+
+
+class Gradients:
+    """Takes the inputs, then a cotangent for each output in `of`. Gives a gradient for `wrt`."""
+
+    def __init__(self, inner: Function, wrt: Sequence[int], of: Sequence[int]) -> None:
+        self.inner, self.wrt, self.of = inner, wrt, of
+        self.input_axes: Axes = [*inner.input_axes, *(inner.output_axes[n] for n in of)]
+        self.output_axes: Axes = [inner.input_axes[n] for n in wrt]
+
+    def run(self, tensors: Tensors) -> Sequence[Tensor]:
+        count = len(self.inner.input_axes)
+
+        def outputs(*sources: Tensor) -> Tensors:
+            found = self.inner.run(_replaced(tensors[:count], self.wrt, sources))
+            return [found[n] for n in self.of]
+
+        return _given(pull_back(outputs, [tensors[n] for n in self.wrt], tensors[count:]))
+
+    def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
+        return [each.new_empty(each.shape) for each in _given([tensors[n] for n in self.wrt])]
+
+
+class Tangents:
+    """Takes the inputs, then a tangent for each in `wrt`. Gives those of the outputs in `of`."""
+
+    def __init__(self, inner: Function, wrt: Sequence[int], of: Sequence[int]) -> None:
+        self.inner, self.wrt, self.of = inner, wrt, of
+        self.input_axes: Axes = [*inner.input_axes, *(inner.input_axes[n] for n in wrt)]
+        self.output_axes: Axes = [inner.output_axes[n] for n in of]
+
+    def run(self, tensors: Tensors) -> Sequence[Tensor]:
+        count = len(self.inner.input_axes)
+        pairs = zip(_given([tensors[n] for n in self.wrt]), _given(tensors[count:]), strict=True)
+        with _dual_level():
+            duals = [forward_ad.make_dual(each.contiguous(), tangent) for each, tangent in pairs]
+            found = self.inner.run(_replaced(tensors[:count], self.wrt, duals))
+            parts = [forward_ad.unpack_dual(found[n]) for n in self.of]
+        return [torch.zeros_like(value) if tangent is None else tangent for value, tangent in parts]
+
+    def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
+        found = self.inner.shapes(tensors[: len(self.inner.input_axes)])
+        return [found[n] for n in self.of]
+
+
+class Mapped:
+    """vmap over the first dimension of the inputs in `mapped`, and of every output.
+
+    Sequences are independent, so the samples become one larger batch. That cannot give each sample
+    its own shared scores, or its own gradient of them: those take a call for each sample.
+    """
+
+    def __init__(self, inner: Function, mapped: Sequence[int]) -> None:
+        self.inner, self.mapped = inner, mapped
+        self.input_axes: Axes = [
+            None if axis is None else axis + (n in mapped)
+            for n, axis in enumerate(inner.input_axes)
+        ]
+        self.output_axes: Axes = [None if axis is None else axis + 1 for axis in inner.output_axes]
+
+    def run(self, tensors: Tensors) -> Sequence[Tensor]:
+        stacks = _given([tensors[n] for n in self.mapped])
+        if len(stacks[0]) == 0:
+            return self.shapes(tensors)
+        if None not in (*self.output_axes, *(self.input_axes[n] for n in self.mapped)):
+            return self._run_as_one_batch(tensors, len(stacks[0]))
+        samples = zip(*(each.unbind() for each in stacks), strict=True)
+        found = [self.inner.run(_replaced(tensors, self.mapped, sample)) for sample in samples]
+        return [torch.stack(each) for each in zip(*found, strict=True)]
+
+    def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
+        stacks = _given([tensors[n] for n in self.mapped])
+        sample = [each.new_empty(each.shape[1:]) for each in stacks]
+        found = self.inner.shapes(_replaced(tensors, self.mapped, sample))
+        return [each.new_empty((stacks[0].shape[0], *each.shape)) for each in found]
+
+    def _run_as_one_batch(self, tensors: Tensors, samples: int) -> Sequence[Tensor]:
+        folded = list(tensors)
+        for n, (each, axis) in enumerate(zip(tensors, self.inner.input_axes, strict=True)):
+            if each is not None and axis is not None:
+                stack = each if n in self.mapped else each.expand(samples, *each.shape)
+                folded[n] = stack.movedim(0, axis).flatten(axis, axis + 1)
+        return [
+            each.unflatten(axis, (samples, each.shape[axis] // samples)).movedim(axis, 0)
+            for each, axis in zip(self.inner.run(folded), self.inner.output_axes, strict=True)
+            if axis is not None
+        ]
+
+
+@contextmanager
+def _dual_level() -> Iterator[None]:
+    """Forward mode has one level, so this shares the caller's if there is one."""
+    before = forward_ad._current_level
+    try:
+        forward_ad.enter_dual_level()
+        entered = True
+    except RuntimeError:
+        entered = False
+        forward_ad._current_level = 0  # a graph from Dynamo enters the level without setting this
+    try:
+        yield
+    finally:
+        if entered:
+            forward_ad.exit_dual_level()
+        forward_ad._current_level = before
+
+
+def _replaced(tensors: Tensors, places: Sequence[int], others: Tensors) -> Tensors:
+    changes = dict(zip(places, others, strict=True))
+    return [changes.get(n, each) for n, each in enumerate(tensors)]
+
+
+def _given(tensors: Tensors) -> list[Tensor]:
+    return [each for each in tensors if each is not None]
