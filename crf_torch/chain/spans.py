@@ -1,0 +1,70 @@
+"""The probability that a stretch of a sequence carries given labels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain import modes, posterior_reference
+from crf_torch.chain.inputs import IGNORED_TAG, Chain, check_tag_range, checked, checked_tags
+from crf_torch.chain.portable import TOKENS, portable
+
+
+def span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
+    """[S]: log P(the live positions in [begin, end) carry `tags`), for spans [S, 3] of
+    (sequence, begin, end).
+
+    A tag of -100 masks its position, in a span or not. Other tags matter only inside spans.
+    """
+    chain = checked(chain)
+    return _span_log_probability(chain, checked_tags(chain, tags), _checked_spans(chain, spans))
+
+
+@portable(
+    "span_log_probability(Tensor tags, Tensor spans) -> Tensor",
+    lambda chain, _, spans: chain.transitions.new_empty(spans.shape[:1]),
+    [None],
+    [TOKENS, None],
+)
+def _span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
+    if tags.is_cpu and not modes.is_transformed():
+        _check_contents(chain, tags, spans)
+    return posterior_reference.span_log_probability(chain, tags, spans)
+
+
+def _checked_spans(chain: Chain, spans: Tensor) -> Tensor:
+    """The spans as int64. Their values are not read."""
+    if not isinstance(spans, Tensor):
+        raise TypeError(f"spans must be a tensor, got {type(spans).__name__}")
+    if spans.ndim != 2 or spans.shape[1] != 3:
+        raise ValueError(
+            f"spans must have shape (S, 3), of (sequence, begin, end), got {tuple(spans.shape)}"
+        )
+    if spans.is_floating_point() or spans.is_complex() or spans.dtype is torch.bool:
+        raise ValueError(f"spans must be integers, got {spans.dtype}")
+    if spans.device != chain.emissions.device:
+        raise ValueError(
+            f"spans is on {spans.device}, but emissions are on {chain.emissions.device}"
+        )
+    return spans.long()
+
+
+def _check_contents(chain: Chain, tags: Tensor, spans: Tensor) -> None:
+    """The checks that the CPU kernels make, for the reference."""
+    misplaced = posterior_reference.misplaced_spans(chain, spans)
+    if misplaced.any():
+        index = int(misplaced.nonzero()[0])
+        raise ValueError(
+            f"span {index} is {tuple(spans[index].tolist())}, but a span is (sequence, begin, end) "
+            f"with 0 <= sequence < {chain.sequences} and 0 <= begin <= end <= the sequence's length"
+        )
+    inside = torch.full_like(tags, IGNORED_TAG)
+    for sequence, begin, end in spans.tolist():
+        where: tuple[int | slice, ...] = (sequence, slice(begin, end))
+        if chain.offsets is not None:
+            first = int(chain.offsets[sequence])
+            where = (slice(first + begin, first + end),)
+        elif chain.time_major:
+            where = where[::-1]
+        inside[where] = tags[where]
+    check_tag_range(chain, inside)
