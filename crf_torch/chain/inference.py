@@ -68,18 +68,15 @@ def marginals(chain: Chain) -> Tensor:
 
 
 def viterbi(chain: Chain) -> Paths:
-    chain = checked(chain)
-    if onnx.is_exporting():
-        return onnx.viterbi(chain)
-    return Paths(*_viterbi(chain))
+    return Paths(*_viterbi(checked(chain)))
 
 
 def best_tags(chain: Chain) -> Tensor:
     """The tags of `viterbi`, with nothing recorded for autograd."""
     chain = checked(chain)
-    if onnx.is_exporting():
-        return onnx.viterbi(chain).tags
     if needs_operator(chain):
+        if onnx.is_exporting():
+            onnx.refuse("decode, which returns lists,")
         return _viterbi(chain)[0]
     return _best_tags(chain)
 

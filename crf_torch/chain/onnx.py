@@ -1,16 +1,203 @@
-"""The decoder as ONNX export records it."""
+"""Chain inference as ONNX export records it: standard operators, and a real loop over time.
+
+Nothing here may branch on a batch size, a length or a value, since the graph would keep the branch.
+Inputs have been through `inputs.checked`.
+"""
 
 from __future__ import annotations
 
-import torch
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from crf_torch.chain import reference
-from crf_torch.chain.inputs import Chain, Paths
+import torch
+from torch import Tensor
+
+from crf_torch.chain.inputs import IGNORED_TAG, Chain
+from crf_torch.chain.scan import scan, scan_back
 
 
 def is_exporting() -> bool:
-    return torch._C._is_tracing() and torch.onnx.is_in_onnx_export()
+    """Whether `torch.onnx.export` is recording, with either exporter."""
+    return (torch.compiler.is_compiling() or torch._C._is_tracing()) and _is_in_export()
 
 
-def viterbi(chain: Chain) -> Paths:
-    return reference.viterbi(chain)
+def _is_in_export() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+# Dynamo would take PyTorch's function to be False. This makes it call ours, and is what
+# torch.compiler.assume_constant_result does, without the import of Dynamo.
+_is_in_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def record(name: str, chain: Chain) -> Any:
+    """The results of the portable function `name`, from operators that ONNX has."""
+    twins = {"viterbi": _viterbi, "marginals": _marginals, "log_partition": _log_partition}
+    if name not in twins:
+        refuse(name)
+    if chain.offsets is not None:
+        refuse("a packed batch")
+    return twins[name](chain)
+
+
+def refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{what} cannot be exported to ONNX. Call viterbi(emissions, mask).tags for the best tags; "
+        "marginals and log_partition can be exported too"
+    )
+
+
+def _viterbi(chain: Chain) -> tuple[Tensor, Tensor]:
+    """delta_t[j] = max_i (delta_{t-1}[i] + transitions[i, j]) + emissions_t[j].
+
+    Like the kernels, it works in the scores' dtype and recomputes each back-pointer that it needs.
+    """
+    batch = _Batch(chain, chain.transitions.dtype)
+    states = batch.states(_centred)
+    matrices = _centred(batch.matrices.flatten(-2)).reshape_as(batch.matrices)
+    before, last = scan(_max_step, torch.zeros_like(states[0]), states, batch.follows, matrices)
+    shared = matrices.ndim == 2
+    step, matrices = (_shared_back_step, matrices.t()) if shared else (_back_step, matrices)
+    # [T + 1, B, 1]. A masked position holds the tag of the live one before it.
+    tags = scan_back(step, last.argmax(1, keepdim=True), before, batch.follows, matrices)
+
+    pairs = torch.cat([tags[:1], tags[:-1]]) * chain.emissions.shape[2] + tags
+    if shared:
+        edges = batch.matrices.flatten()[pairs]
+    else:
+        edges = batch.matrices.flatten(2).gather(2, pairs)
+    terms = batch.states().gather(2, tags) + torch.where(batch.follows, edges, 0)
+    return batch.per_token(tags, IGNORED_TAG).squeeze(2), batch.values(terms.sum(0))
+
+
+def _log_partition(chain: Chain) -> Tensor:
+    batch = _Batch(chain, torch.float64)
+    before, last = _forward(batch)
+    log_z = _peak(before, 2).sum(0) + _logsumexp(last).unsqueeze(1)
+    return batch.values(torch.where(batch.live.any(0), log_z, 0))
+
+
+def _marginals(chain: Chain) -> Tensor:
+    batch = _Batch(chain, torch.float64)
+    before, last = _forward(batch)
+    found = scan_back(_marginal_step, _softmax(last), before, batch.follows, batch.matrices)
+    return batch.per_token(torch.where(batch.invalid, math.nan, found).to(batch.dtype), 0)
+
+
+class _Batch:
+    """A chain in time-major order, with one more position, masked, so that no loop is empty."""
+
+    def __init__(self, chain: Chain, working: torch.dtype) -> None:
+        self.dtype, self._time_major = chain.transitions.dtype, chain.time_major
+        emissions, transitions, start, end = (
+            None if scores is None else scores.detach().to(working) for scores in chain.scores
+        )
+        mask = torch.ones_like(emissions[..., 0]) if chain.mask is None else chain.mask
+        counted = self._extended(mask.unsqueeze(2).long())  # [T + 1, B, 1]
+        rank = counted.cumsum(0)
+        self.live = counted > 0
+        self.follows = self.live & (rank > 1)  # live, and not the first to be
+
+        # Each kind of score, and the positions that take it.
+        self._terms = [(self._extended(emissions), self.live)]
+        for scores, place in ((start, 1), (end, rank[-1:])):
+            if scores is not None:
+                self._terms.append((scores, self.live & (rank == place)))
+
+        self.matrices = transitions  # [K, K], or [T + 1, B, K, K] where matrix t enters position t
+        if transitions.ndim == 4:
+            unused = transitions.new_zeros(transitions.shape[0], 1, *transitions.shape[2:])
+            every = torch.cat([unused, transitions, unused], 1).transpose(0, 1)
+            self.matrices = every[: rank.shape[0]]  # at T = 0 there is one too many
+
+        spoilt = self.follows & _has_nan_or_inf(self.matrices.flatten(-2))
+        for scores, applies in self._terms:
+            spoilt = spoilt | (applies & _has_nan_or_inf(scores))
+        self.invalid = spoilt.any(0)  # [B, 1]
+
+    def states(self, change: Callable[[Tensor], Tensor] = lambda scores: scores) -> Tensor:
+        """[T + 1, B, K]: emissions, plus start and end where they apply; 0 where masked."""
+        first, *others = (torch.where(at, change(scores), 0) for scores, at in self._terms)
+        return sum(others, first)
+
+    def values(self, values: Tensor) -> Tensor:
+        """[B] results, from [B, 1]."""
+        return torch.where(self.invalid, math.nan, values).squeeze(1).to(self.dtype)
+
+    def per_token(self, found: Tensor, masked: int) -> Tensor:
+        """[T + 1, B, ...] in the layout of the chain."""
+        found = torch.where(self.live, found, masked)[:-1]
+        return found if self._time_major else found.transpose(0, 1)
+
+    def _extended(self, per_token: Tensor) -> Tensor:
+        per_token = per_token if self._time_major else per_token.transpose(0, 1)
+        return torch.cat([per_token, per_token.new_zeros(1, *per_token.shape[1:])])
+
+
+def _forward(batch: _Batch) -> tuple[Tensor, Tensor]:
+    states = batch.states()
+    return scan(_sum_step, torch.zeros_like(states[0]), states, batch.follows, batch.matrices)
+
+
+def _has_nan_or_inf(scores: Tensor) -> Tensor:
+    return (~(scores < math.inf)).any(-1, keepdim=True)
+
+
+def _centred(scores: Tensor) -> Tensor:
+    """Less their offset along the last dimension: see kLargestOrdinaryScore in csrc/chain."""
+    peak = _peak(scores, -1)
+    least = torch.where(scores > -math.inf, scores, peak).amin(-1, keepdim=True)
+    return scores - torch.where(peak > 1024, least.relu(), peak)
+
+
+# The steps. A forward state is 0 until the first live position, and loses its maximum at each step,
+# so that a long sequence costs no precision.
+
+
+def _max_step(delta: Tensor, states: Tensor, follows: Tensor, matrix: Tensor) -> Tensor:
+    peak = _peak(delta, 1)
+    delta = delta - peak.masked_fill(peak > 1024, 0)
+    return torch.where(follows, (delta.unsqueeze(2) + matrix).amax(1), delta) + states
+
+
+def _back_step(tag: Tensor, delta: Tensor, follows: Tensor, matrix: Tensor) -> Tensor:
+    """The best predecessor of `tag`, [B, 1]. ArgMax gives ties to the lowest."""
+    column = matrix.gather(2, tag.expand_as(delta).unsqueeze(2))[:, :, 0]  # [B, K]
+    return torch.where(follows, (delta + column).argmax(1, keepdim=True), tag)
+
+
+def _shared_back_step(tag: Tensor, delta: Tensor, follows: Tensor, transposed: Tensor) -> Tensor:
+    column = transposed.index_select(0, tag[:, 0])
+    return torch.where(follows, (delta + column).argmax(1, keepdim=True), tag)
+
+
+def _sum_step(alpha: Tensor, states: Tensor, follows: Tensor, matrix: Tensor) -> Tensor:
+    """alpha_t[j] = logsumexp_i (alpha_{t-1}[i] + transitions[i, j]) + emissions_t[j]."""
+    alpha = alpha - _peak(alpha, 1)
+    return torch.where(follows, _logsumexp(alpha.unsqueeze(2) + matrix), alpha) + states
+
+
+def _marginal_step(current: Tensor, alpha: Tensor, follows: Tensor, matrix: Tensor) -> Tensor:
+    """p(y_{t-1} = i) = sum_j p(y_{t-1} = i | y_t = j) p(y_t = j)."""
+    earlier = (_softmax(alpha.unsqueeze(2) + matrix) * current.unsqueeze(1)).sum(2)
+    return torch.where(follows, earlier, current)
+
+
+# ONNX's own ReduceLogSumExp and Softmax give NaN where all scores are -inf.
+
+
+def _peak(scores: Tensor, dim: int) -> Tensor:
+    peak = scores.amax(dim, keepdim=True)
+    return peak.masked_fill(peak == -math.inf, 0)
+
+
+def _logsumexp(scores: Tensor) -> Tensor:
+    peak = _peak(scores, 1)
+    return (scores - peak).exp().sum(1).log() + peak[:, 0]
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    shares = (scores - _peak(scores, 1)).exp()
+    total = shares.sum(1, keepdim=True)
+    return shares / total.masked_fill(total == 0, 1)

@@ -18,6 +18,7 @@ derivatives, of every order, are the function's own, found by running it again.
 - The results must follow from the arguments alone. Draw random numbers outside, and pass them in.
 - A graph drops an operator whose results are unused, so a check must return a tensor that is used.
   That may be an argument.
+- ONNX export records the function's twin in `onnx.py`, or raises if it has none.
 - Exported programs hold the name and the schema, so neither may ever change.
 
 Two nested `jvp`s, and `torch.func.functionalize`, reach the function itself even under vmap.
@@ -35,7 +36,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from crf_torch.chain import modes, transforms
+from crf_torch.chain import modes, onnx, transforms
 from crf_torch.chain.inputs import Chain, checked
 from crf_torch.chain.modes import Tensors, is_transformed
 
@@ -99,6 +100,8 @@ def portable(
         @wraps(function)
         def wrapper(chain: Chain, *others: Any) -> Any:
             if needs_operator(chain):
+                if onnx.is_exporting():
+                    return onnx.record(name, chain)
                 return operator(*chain, *others)
             return function(chain, *others)
 
@@ -109,7 +112,7 @@ def portable(
 
 def needs_operator(chain: Chain) -> bool:
     """Whether a portable function would call its operator: values cannot be read here."""
-    if is_compiling() or chain[0].is_meta:
+    if is_compiling() or chain[0].is_meta or onnx.is_exporting():
         return True
     if is_transformed():
         return modes.functions_serve() and (modes.is_mapped() or _dispatch_modes() > 0)
@@ -156,6 +159,8 @@ class _Entry:
         return self._as_returned(self.call(self.shapes, arguments))
 
     def differentiable(self, *arguments: Any) -> Any:
+        if onnx.is_exporting():  # of a program that torch.export made earlier
+            return onnx.record(self.operator._opname, Chain._make(arguments[:7]))
         pairs = list(zip(arguments, self.is_tensor, strict=True))
         plan = _Plan(
             self.operator._opname,
