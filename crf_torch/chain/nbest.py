@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 
 import torch
+from torch import Tensor
 
 from crf_torch.chain import nbest_reference
 from crf_torch.chain.inputs import Chain, Paths, checked
+from crf_torch.chain.portable import SEQUENCES, TOKENS, empty_tags, empty_values, portable
 
 MAX_PATHS = 65536
 _SURELY_FITS = 2**28  # bytes; asking how much memory is free takes longer than a small search
@@ -19,13 +21,24 @@ def topk(chain: Chain, k: int) -> Paths:
     Among equal scores the lowest last tag comes first, then the lowest before it, and so on. Past
     a sequence's last possible path, scores are -inf and tags are -100.
     """
-    chain, k = checked(chain), _checked_count(k)
+    scores, tags = _topk(checked(chain), _checked_count(k))
+    return Paths(tags, scores)
+
+
+@portable(
+    "topk(int k) -> (Tensor, Tensor)",
+    lambda chain, k: (empty_values(chain, k), empty_tags(chain, k)),
+    [SEQUENCES.after(1), TOKENS.after(1)],
+)
+def _topk(chain: Chain, k: int) -> tuple[Tensor, Tensor]:
+    """Scores, then tags: opcheck cannot differentiate results that begin with integers."""
     _require_memory(nbest_reference.bytes_needed(chain, k), chain.emissions.device, k)
-    return nbest_reference.topk(chain, k)
+    tags, scores = nbest_reference.topk(chain, k)
+    return scores, tags
 
 
 def _checked_count(k: int) -> int:
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
+    if isinstance(k, bool) or not (isinstance(k, int) or hasattr(k, "__index__")):
         raise TypeError(f"k must be an integer, got {type(k).__name__}")
     k = operator.index(k)
     if not 1 <= k <= MAX_PATHS:
@@ -34,7 +47,7 @@ def _checked_count(k: int) -> int:
 
 
 def _require_memory(needed: int, device: torch.device, k: int) -> None:
-    if needed > _SURELY_FITS and device.type != "meta":
-        from crf_torch.models.memory import require_memory
+    if needed > _SURELY_FITS:
+        from crf_torch.memory import require_memory  # psutil is slow to import
 
         require_memory(needed, device, f"the {k:,} best paths", "lower k or the batch size")

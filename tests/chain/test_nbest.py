@@ -242,3 +242,56 @@ def test_what_cannot_fit_in_memory_is_refused(device):
     emissions = torch.zeros(1, 1, 2, device=device).expand(2**15, 2**15, 2)
     with pytest.raises(MemoryError, match=r"the 65,536 best paths would need .* lower k"):
         nbest.topk(Chain(emissions, torch.zeros(2, 2, device=device)), nbest.MAX_PATHS)
+
+
+def scores_and_mask(device, batch, length):
+    problem = random_problem(batch, length, 3, ties=True)
+    leaves = Inputs(problem, device).leaves
+    return leaves["emissions"], leaves["transitions"], problem.live.to(device)
+
+
+def best_of(emissions, transitions, mask, k=4):
+    return nbest.topk(Chain(emissions, transitions, mask=mask), k)
+
+
+def with_gradients(paths, leaves):
+    return [*paths, *torch.autograd.grad(paths.scores.nan_to_num(neginf=0).square().sum(), leaves)]
+
+
+@pytest.mark.not_on("emulated")
+def test_one_compiled_graph_serves_every_size(device):
+    torch.compiler.reset()
+    compiled = torch.compile(best_of, backend="aot_eager", fullgraph=True, dynamic=True)
+    for size, stance in [((4, 5), "default"), ((6, 7), "fail_on_recompile")]:
+        arguments = scores_and_mask(device, *size)
+        with torch.compiler.set_stance(stance):
+            found = with_gradients(compiled(*arguments, 4), arguments[:2])
+        assert all(map(torch.equal, found, with_gradients(best_of(*arguments), arguments[:2])))
+
+
+def test_vmap_gives_each_sample_its_paths_and_gradients(device):
+    emissions, transitions, mask = scores_and_mask(device, 6, 4)
+    emissions, mask = emissions.unflatten(0, (3, 2)), mask.unflatten(0, (3, 2))
+
+    def loss(transitions, emissions, mask):
+        paths = best_of(emissions, transitions, mask)
+        return paths.scores.nan_to_num(neginf=0).square().sum(), paths
+
+    each = torch.func.grad(loss, has_aux=True)
+    gradients, paths = torch.vmap(each, (None, 0, 0))(transitions, emissions, mask)
+    for n in range(3):
+        expected = with_gradients(best_of(emissions[n], transitions, mask[n]), transitions)
+        assert all(map(torch.equal, (paths.tags[n], paths.scores[n], gradients[n]), expected))
+        assert each(transitions, emissions[n], mask[n])[0].equal(gradients[n])
+
+
+@pytest.mark.not_on("torch", "emulated")
+def test_the_operator_passes_opcheck(device):
+    chain = Inputs(random_problem(2, 3, 3, mask="none"), device).chain
+    torch.library.opcheck(torch.ops.crf_torch.topk.default, (*chain, 4))
+
+
+def test_meta_tensors_give_the_shapes():
+    chain = Chain(torch.empty(7, 2, 3, device="meta"), torch.empty(3, 3, device="meta"))
+    tags, scores = nbest.topk(chain._replace(time_major=True), 5)
+    assert (tags.shape, scores.shape) == ((5, 7, 2), (5, 2))
