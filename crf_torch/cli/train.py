@@ -49,6 +49,11 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
 @click.option(
     "--edges", is_flag=True, default=None, help="In the attributes format: add edge weights."
 )
+@click.option(
+    "--constraints",
+    metavar="SCHEME",
+    help="Allow only well-formed spans of BIO, IOB1, BIOES, BILOU or BMES.",
+)
 @_count("--min-frequency", "Drop attributes that occur fewer times.")
 @_amount("--init-weight", "Every new weight's first value; 0 by default.")
 @click.option("--init", type=INPUT, metavar="MODEL", help="Continue from this saved model.")

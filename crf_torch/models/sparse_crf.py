@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from crf_torch.chain import inference
+from crf_torch.chain.breaks import check_gold
+from crf_torch.chain.constraints import Constraints, biases, check_constraints
 from crf_torch.chain.inputs import Chain, Paths
 from crf_torch.chain.modes import is_plain
 from crf_torch.data.batch import SparseBatch, check_is_batch, checked_labels, describe
@@ -23,6 +25,8 @@ from crf_torch.sparse.runs import runs_of
 
 # What the state_dict of a model with a pattern holds besides its weights.
 _STRUCTURE = ("weight_offsets", "weight_columns", "transition_pattern")
+# What that of a model with constraints holds of them.
+_ALLOWED = ("allowed_transitions", "allowed_start", "allowed_end")
 
 
 class SparseCRF(nn.Module):
@@ -36,6 +40,8 @@ class SparseCRF(nn.Module):
     `edges` (True, or attribute ids) gives those attributes a weight for each pair of the previous
     token's label and their own token's too. `observed=(batch, labels)` keeps only the weights and
     transitions that occur there; the others score 0. With either, `weight` is a vector.
+
+    Every method keeps to `constraints`. A transition that they bar is no weight, and stays finite.
 
     Results for tokens are packed like the batch; `batch.split` cuts them into sequences. A label
     of -100 removes its token.
@@ -51,6 +57,7 @@ class SparseCRF(nn.Module):
     weight_columns: Tensor | None
     transition_pattern: Tensor | None
     _has_edges: bool
+    _constraints: Constraints | None = None
 
     def __init__(
         self,
@@ -62,14 +69,14 @@ class SparseCRF(nn.Module):
         edges: bool | Iterable[int] | Tensor = False,
         observed: tuple[SparseBatch, Tensor] | None = None,
         init_weight: float = 0.0,
+        constraints: Constraints | None = None,
     ) -> None:
         super().__init__()
         attributes, labels = index(num_attributes), index(num_labels)
         sizes.check_counts(attributes, labels)
         pattern, mask = choose_structure(attributes, labels, edges, observed)
-        self._set_up(
-            attributes, pattern, mask & bool(transitions), transitions, sparse, init_weight
-        )
+        mask &= bool(transitions)
+        self._set_up(attributes, pattern, mask, transitions, sparse, init_weight, constraints)
 
     @classmethod
     def from_state_dict(
@@ -77,19 +84,26 @@ class SparseCRF(nn.Module):
     ) -> SparseCRF:
         """A copy of the model that gave `state_dict`, with its shape, dtype and device."""
         has_pattern = any(name in state_dict for name in _STRUCTURE)
-        for name in ("weight", "transitions", *_STRUCTURE * has_pattern):
+        is_constrained = any(name in state_dict for name in _ALLOWED)
+        for name in (
+            "weight",
+            "transitions",
+            *_STRUCTURE * has_pattern,
+            *_ALLOWED * is_constrained,
+        ):
             if not isinstance(state_dict.get(name), Tensor):
                 raise ValueError(f"this is no state_dict of a SparseCRF: it has no tensor {name!r}")
         weight = state_dict["weight"]
         if not weight.is_floating_point() or weight.dim() != (1 if has_pattern else 2):
             raise ValueError(f"this is no state_dict of a SparseCRF: weight is {describe(weight)}")
+        constraints = Constraints(*map(state_dict.get, _ALLOWED)) if is_constrained else None
         if has_pattern:
             offsets, columns, mask = (state_dict[name].clone() for name in _STRUCTURE)
             pattern = Pattern(offsets, columns, mask.shape[0] if mask.dim() else 1)
-            model = cls._from_pattern(pattern, mask, sparse=sparse)
+            model = cls._from_pattern(pattern, mask, sparse=sparse, constraints=constraints)
         else:
             with weight.device:
-                model = cls(*weight.shape, sparse=sparse)
+                model = cls(*weight.shape, sparse=sparse, constraints=constraints)
         model.to(weight).load_state_dict(state_dict)
         return model
 
@@ -101,6 +115,7 @@ class SparseCRF(nn.Module):
         *,
         sparse: bool = False,
         init_weight: float = 0.0,
+        constraints: Constraints | None = None,
     ) -> SparseCRF:
         """A model on the pattern's device, which shares the pattern's tensors."""
         shape = (pattern.labels, pattern.labels)
@@ -114,7 +129,8 @@ class SparseCRF(nn.Module):
         model = cls.__new__(cls)
         nn.Module.__init__(model)
         mask = transition_mask.to(pattern.device, copy=True)
-        model._set_up(pattern.num_attributes, pattern, mask, bool(mask.any()), sparse, init_weight)
+        options = bool(mask.any()), sparse, init_weight, constraints
+        model._set_up(pattern.num_attributes, pattern, mask, *options)
         return model
 
     def _set_up(
@@ -125,11 +141,14 @@ class SparseCRF(nn.Module):
         learns_transitions: bool,
         sparse: bool,
         init_weight: float,
+        constraints: Constraints | None,
     ) -> None:
+        check_constraints(constraints, len(mask))
         if not isinstance(init_weight, Real) or not abs(init_weight) <= torch.finfo().max:
             raise ValueError(f"init_weight must be a finite number, got {init_weight!r}")
         self.num_attributes, self.num_labels = attributes, len(mask)
         self.sparse, self.init_weight = sparse, float(init_weight)
+        self._constraints = constraints
         self._has_edges = pattern is not None and pattern.has_edges
         shape = (attributes, len(mask)) if pattern is None else (pattern.num_weights,)
         self.weight = nn.Parameter(torch.empty(shape, device=mask.device))
@@ -149,6 +168,10 @@ class SparseCRF(nn.Module):
         self.transitions.zero_().masked_fill_(self._transition_mask, self.init_weight)
 
     @property
+    def constraints(self) -> Constraints | None:
+        return self._constraints
+
+    @property
     def _pattern(self) -> Pattern | None:
         """None if `weight` is a table."""
         if self.weight_offsets is None or self.weight_columns is None:
@@ -158,10 +181,18 @@ class SparseCRF(nn.Module):
     @property
     def _transition_mask(self) -> Tensor:
         """bool [K, K]: the transitions that are weights."""
-        if self.transition_pattern is not None:
-            return self.transition_pattern
-        learns = "transitions" not in self._buffers  # parametrized or pruned, it is in neither
-        return torch.full_like(self.transitions, learns, dtype=torch.bool)
+        mask = self.transition_pattern
+        if mask is None:
+            learns = "transitions" not in self._buffers  # parametrized or pruned, it is in neither
+            mask = torch.full_like(self.transitions, learns, dtype=torch.bool)
+        if self._constraints is None:
+            return mask
+        return mask & self._constraints.transitions.to(mask.device)
+
+    @property
+    def _movable_transitions(self) -> Tensor:
+        """bool [K, K]: the transitions that training moves and the penalty covers."""
+        return self._transition_mask & ~self.transitions.isneginf()
 
     @property
     def num_weights(self) -> int:
@@ -173,6 +204,7 @@ class SparseCRF(nn.Module):
         options += ", transitions=False" * ("transitions" in self._buffers)
         options += ", edges=True" * self._has_edges
         options += f", weights={len(self.weight)}" * (self.weight_offsets is not None)
+        options += f", constraints={self._constraints}" * (self._constraints is not None)
         return f"num_attributes={self.num_attributes}, num_labels={self.num_labels}{options}"
 
     def forward(self, batch: SparseBatch, labels: Tensor, reduction: str = "sum") -> Tensor:
@@ -181,16 +213,11 @@ class SparseCRF(nn.Module):
         `reduction` is "none" (one value a sequence), "sum", "mean" (over sequences) or
         "token_mean".
         """
-        return inference.log_likelihood(
-            self._chain(batch), checked_labels(batch, labels), reduction
-        )
+        return self._likelihood(batch, labels, reduction, negate=False)
 
     def loss(self, batch: SparseBatch, labels: Tensor, reduction: str = "mean") -> Tensor:
         """The negative log-likelihood of the labels [N], with the reductions of `forward`."""
-        chain = self._chain(batch)
-        return inference.log_likelihood(
-            chain, checked_labels(batch, labels), reduction, negate=True
-        )
+        return self._likelihood(batch, labels, reduction, negate=True)
 
     def emissions(self, batch: SparseBatch) -> Tensor:
         """Each token's score for each label, from its state weights: [N, K]."""
@@ -215,6 +242,13 @@ class SparseCRF(nn.Module):
         tags, bounds = self.viterbi(batch).tags.tolist(), batch.sequence_offsets.tolist()
         return [tags[begin:end] for begin, end in zip(bounds, bounds[1:], strict=False)]
 
+    def _likelihood(
+        self, batch: SparseBatch, labels: Tensor, reduction: str, negate: bool
+    ) -> Tensor:
+        chain, labels = self._chain(batch), checked_labels(batch, labels)
+        value = inference.log_likelihood(chain, labels, reduction, negate=negate)
+        return check_gold(value, chain, labels, self._constraints, validate=False)
+
     def _chains(self, batch: SparseBatch) -> Iterator[Chain]:
         """The batch in runs of sequences, where no derivative would keep their edge scores."""
         learns = self.weight.requires_grad or self.transitions.requires_grad
@@ -229,11 +263,15 @@ class SparseCRF(nn.Module):
         if mask is not None and "transitions" not in self._buffers:
             # A finite entry that is no weight has no gradient, so it must have no effect either.
             transitions = torch.where(mask | transitions.isneginf(), transitions, 0)
+        start = end = None
+        if self._constraints is not None:  # before the edge scores, which repeat it for each token
+            bars, start, end = biases(self._constraints, transitions.device)
+            transitions = transitions + bars.to(transitions.dtype)
         if self._has_edges:
             emissions, transitions = self._scores(batch, transitions)
         else:
             (emissions,) = self._scores(batch)
-        return Chain(emissions, transitions, offsets=batch.sequence_offsets)
+        return Chain(emissions, transitions, start, end, offsets=batch.sequence_offsets)
 
     def _scores(self, batch: SparseBatch, *transitions: Tensor) -> tuple[Tensor, ...]:
         if torch.compiler.is_compiling():
@@ -253,16 +291,28 @@ class SparseCRF(nn.Module):
                 f"the batch is on {batch.device}, but the weights are on {self.weight.device}"
             )
 
+    def _allowed(self) -> dict[str, Tensor]:
+        """These are no buffers, so that the meta device and `to_empty` can't wipe them."""
+        if (rules := self._constraints) is None:
+            return {}
+        return dict(zip(_ALLOWED, (rules.transitions, rules.start, rules.end), strict=True))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        destination.update({prefix + name: flags for name, flags in self._allowed().items()})
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Weights mean nothing under another pattern, even one of the same size."""
-        for name in _STRUCTURE:
-            own, given = self._buffers[name], state_dict.get(prefix + name)
+        """Weights mean nothing under another pattern, and have not learnt what constraints bar."""
+        structure = {**self._buffers, **self._allowed()}
+        for name in (*_STRUCTURE, *_ALLOWED):
+            own, given = structure.get(name), state_dict.get(prefix + name)
             if given is None:
                 continue
             if own is not None and own.is_meta:
                 problem = "is on the meta device, which has lost which weights exist"
             elif own is None or not _equal(own, given):
-                problem = "differs: the saved model has other edge or observed weights"
+                what = "constraints" if name in _ALLOWED else "edge or observed weights"
+                problem = f"differs: the saved model has other {what}"
             else:
                 continue
             errors = rest[-1]
@@ -270,6 +320,8 @@ class SparseCRF(nn.Module):
                 f"{prefix}{name} {problem}; SparseCRF.from_state_dict makes a model to match"
             )
             return
+        for name in _ALLOWED:
+            state_dict.pop(prefix + name, None)  # PyTorch passes a copy
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

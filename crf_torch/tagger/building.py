@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from crf_torch.chain.constraints import Constraints
 from crf_torch.data.attributes import collect_bags, renumber
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.corpus import Corpus
@@ -19,6 +20,7 @@ from crf_torch.sparse.pattern import Pattern, observed_transitions
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.schemes import constraints_of
 from crf_torch.training.run import TRANSITION_COPIES
 
 _CPU = torch.device("cpu")
@@ -29,7 +31,7 @@ def build_pipeline(
     corpus: Corpus, template: FilePath | None, options: ModelOptions, device: torch.device
 ) -> tuple[Pipeline, SparseBatch, Tensor]:
     """The pipeline on `device`, and the corpus's attributes and tags on the CPU."""
-    check_training_data(corpus)
+    check_training_data(corpus, options.constraints)
     rules = choose_template(corpus, template, options)
     batch, dictionary = collect(corpus, rules)
     if rules is not None and len(dictionary) == 0:
@@ -41,7 +43,10 @@ def build_pipeline(
     pattern, transition_mask = choose_weights(
         batch, tags, dictionary, len(labels), rules, options, device
     )
-    crf = make_model(len(dictionary), pattern, transition_mask, options.init_weight, device)
+    constraints = constraints_of(labels, options.constraints)
+    crf = make_model(
+        len(dictionary), pattern, transition_mask, constraints, options.init_weight, device
+    )
     pipeline = Pipeline(rules, len(corpus.columns) - 1, dictionary, labels, crf, options=options)
     return pipeline, batch, tags
 
@@ -150,14 +155,16 @@ def make_model(
     attributes: int,
     pattern: Pattern | None,
     transition_mask: Tensor,
+    constraints: Constraints | None,
     init_weight: float,
     device: torch.device,
 ) -> SparseCRF:
     """A float32 model in which every weight that exists is `init_weight`."""
     if pattern is None:
-        crf = SparseCRF(attributes, len(transition_mask), transitions=bool(transition_mask.any()))
+        labels, learns = len(transition_mask), bool(transition_mask.any())
+        crf = SparseCRF(attributes, labels, transitions=learns, constraints=constraints)
     else:
-        crf = SparseCRF._from_pattern(pattern, transition_mask)
+        crf = SparseCRF._from_pattern(pattern, transition_mask, constraints=constraints)
     crf.to(device, torch.float32)
     if init_weight:
         with torch.no_grad():

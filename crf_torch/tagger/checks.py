@@ -8,6 +8,7 @@ import torch
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.corpus import Bags, Corpus
 from crf_torch.models.memory import format_bytes
+from crf_torch.tagger.schemes import check_scheme
 from crf_torch.tagger.scoring import stray_labels
 
 _MOST_TITLE_LINES = 10
@@ -33,7 +34,7 @@ def usable_device(name: torch.device | str) -> torch.device:
     return device
 
 
-def check_training_data(corpus: Corpus) -> None:
+def check_training_data(corpus: Corpus, scheme: str | None = None) -> None:
     if corpus.tokens == 0:
         raise ValueError(f"{corpus.name} has no tokens to train on")
     if corpus.bags is not None:
@@ -48,6 +49,7 @@ def check_training_data(corpus: Corpus) -> None:
     _check_label_count(corpus)
     if corpus.lines is not None and not corpus.is_continuation:
         _check_layout(corpus)
+    check_scheme(corpus, scheme)
     labels = corpus.columns[-1]
     if strays := stray_labels(labels.values):
         token = int(np.argmax(labels.numbers == labels.values.index(strays[0])))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from crf_torch.chain.constraints import Constraints
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.attributes import renumber
 from crf_torch.data.batch import SparseBatch
@@ -27,6 +28,7 @@ from crf_torch.tagger import building
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.schemes import check_scheme, constraints_of
 from crf_torch.tagger.weight_stores import Planes, RaggedStore, TableStore, new_planes
 
 _CPU = torch.device("cpu")
@@ -57,6 +59,7 @@ class Part:
     weights: Planes
     transition_mask: Tensor
     transitions: Planes
+    constraints: Constraints | None
     rare: tuple[Strings, Indices] | None  # under the minimum frequency still, and their counts
 
 
@@ -87,8 +90,11 @@ class GrowingModel:
         model = cls(pipeline.template, pipeline.columns, pipeline.options, planes)
         model.dictionary = GrowingDictionary(pipeline.dictionary)
         model.labels = list(pipeline.labels)
-        model._transitions = planes_of(crf.transitions)
-        model._transition_mask = crf._transition_mask.cpu().numpy()
+        mask = crf._transition_mask.cpu()
+        if constraints := constraints_of(model.labels, model.options.constraints):
+            mask = mask & constraints.transitions  # the model may be about to gain them
+        model._transitions = planes_of(crf.transitions.cpu().where(mask, 0))
+        model._transition_mask = mask.numpy()
         if crf._pattern is None:
             model._store = TableStore(planes_of(crf.weight), initial)
         else:
@@ -129,9 +135,20 @@ class GrowingModel:
         elif isinstance(self._store, RaggedStore) and wanted is None:
             wanted = Pattern.full(*building.attribute_kinds(attributes, self.options), len(labels))
         pattern, weights = self._store.read(rows, len(labels), wanted)
-        mask, transitions = self._transitions_with(mask)
+        constraints = constraints_of(labels, self.options.constraints)
+        mask, transitions = self._transitions_with(mask, constraints)
         return Part(
-            batch, tags, attributes, rows, labels, pattern, weights, mask, transitions, rare
+            batch,
+            tags,
+            attributes,
+            rows,
+            labels,
+            pattern,
+            weights,
+            mask,
+            transitions,
+            constraints,
+            rare,
         )
 
     def absorb(self, part: Part) -> None:
@@ -165,7 +182,8 @@ class GrowingModel:
     def _pipeline_of(self, attributes: Dictionary, rows: Indices, device: torch.device) -> Pipeline:
         pattern, weights = self._store.read(rows, len(self.labels))
         mask = torch.tensor(self._transition_mask, device=_CPU)
-        crf = building.make_model(len(rows), pattern, mask, 0.0, _CPU)
+        constraints = constraints_of(self.labels, self.options.constraints)
+        crf = building.make_model(len(rows), pattern, mask, constraints, 0.0, _CPU)
         crf.weight.data = torch.from_numpy(weights[0] if len(weights) == 1 else weights[0].copy())
         crf.transitions.data = torch.tensor(self._transitions[0], device=_CPU)
         labels = list(self.labels)
@@ -184,12 +202,18 @@ class GrowingModel:
                 "check that the labels aren't the words"
             )
         if len(numbers) > len(self.labels):
-            check_training_data(corpus)
+            check_training_data(corpus, self.options.constraints)
+        else:
+            check_scheme(corpus, self.options.constraints)
         return list(numbers), torch.from_numpy(np.array(renumbered, np.int64).take(tags))
 
-    def _transitions_with(self, wanted: Tensor) -> tuple[Tensor, Planes]:
+    def _transitions_with(
+        self, wanted: Tensor, constraints: Constraints | None
+    ) -> tuple[Tensor, Planes]:
         old, mask = len(self.labels), wanted.numpy().copy()
         mask[:old, :old] |= self._transition_mask
+        if constraints is not None:
+            mask &= constraints.transitions.numpy()
         values = new_planes(len(self._transitions), mask.shape, 0)
         values[0, mask] = self.options.init_weight
         np.copyto(values[:, :old, :old], self._transitions, where=self._transition_mask)

@@ -149,9 +149,10 @@ class Job:
         fitting = Fitting(corpus, dev, recipe, self._checkpoint, workers)
         pipeline = fitting.pipeline
         where = f", on {workers.count} workers" if workers.count > 1 else ""
+        scheme = f" under {recipe.options.constraints}" if recipe.options.constraints else ""
         say(
             f"{corpus.name}: {corpus.sequences:,} sequences, {corpus.tokens:,} tokens, "
-            f"{len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes, "
+            f"{len(pipeline.labels):,} labels{scheme}, {len(pipeline.dictionary):,} attributes, "
             f"{pipeline.crf.num_weights:,} weights{where}"
         )
         return fitting

@@ -213,7 +213,7 @@ class Learner:
         on_device = list(map(placed, on_host))
         state = State(*on_device)
         smd = Smd(plan.meta_lr, plan.trace_decay)
-        task = Task(part.batch, part.tags, part.pattern, part.transition_mask)
+        task = Task(part.batch, part.tags, part.pattern, part.transition_mask, part.constraints)
         engine = make_engine(task, state, smd if plan.optimizer == "smd" else Sgd(*placed(shares)))
         labels, batch_size = len(part.labels), min(plan.batch_size, corpus.sequences)
         steps = max(1, min(len(schedule), int(len(schedule) * _FLOPS_A_CALL / _flops(part))))

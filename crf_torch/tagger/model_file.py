@@ -11,7 +11,9 @@ import safetensors.numpy
 import torch
 from numpy.typing import NDArray
 
+from crf_torch.chain.constraints import Constraints
 from crf_torch.chain.inputs import MAX_LABELS
+from crf_torch.chain.schemes import SCHEMES
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.files import FilePath
 from crf_torch.data.template import has_transitions, parse_template
@@ -21,8 +23,9 @@ from crf_torch.tagger.checkpoint_file import CHECKPOINT_KEY
 from crf_torch.tagger.options import CHOICES, ModelOptions
 from crf_torch.tagger.output import replacing
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.schemes import constraints_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "crf_torch"
@@ -55,6 +58,9 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
         "settings": pipeline.settings,
         "sequences_seen": pipeline.sequences_seen,
     }
+    if pipeline.options.constraints is None:  # they are all that version 3 adds
+        del description["constraints"]
+        description["format_version"] = 2
     metadata = {_METADATA_KEY: json.dumps(description, sort_keys=True)}
     try:
         with replacing(path) as temporary:
@@ -140,7 +146,12 @@ def _read_description(metadata: dict[str, str] | None) -> dict[str, Any]:
             f"its format version is {version}, and this crf-torch reads up to {FORMAT_VERSION}; "
             "upgrade crf-torch"
         )
-    for key, known in {"kind": ("crf",), **CHOICES}.items():
+    choices = {"kind": ("crf",), **CHOICES}
+    if version >= 3:
+        choices["constraints"] = tuple(SCHEMES)
+    else:
+        description["constraints"] = None
+    for key, known in choices.items():
         if (value := _entry(description, key, str)) not in known:
             raise _NotReadable(
                 f"this crf-torch doesn't know its {key} {value!r}; upgrade crf-torch"
@@ -159,6 +170,7 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
         _entry(description, "edges", bool),
         _entry(description, "min_frequency", int),
         _entry(description, "init_weight", int, float),
+        description["constraints"],
     )
     settings = _entry(description, "settings", dict)
     seen = _entry(description, "sequences_seen", int)
@@ -177,14 +189,19 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
         names |= {"transitions", "transition_mask"} if has_pattern else {"transitions"}
     _require(set(file.keys()) == names, f"its tensors should be {', '.join(sorted(names))}")
     dictionary = _read_dictionary(file)
-    crf = _read_crf(file, names, len(dictionary), len(labels))
+    constraints = constraints_of(labels, options.constraints)
+    crf = _read_crf(file, names, len(dictionary), len(labels), constraints)
     return Pipeline(template, columns, dictionary, labels, crf, settings, options, seen)
 
 
-def _read_crf(file: Any, names: set[str], attributes: int, labels: int) -> SparseCRF:
+def _read_crf(
+    file: Any, names: set[str], attributes: int, labels: int, constraints: Constraints | None
+) -> SparseCRF:
     if "state_weights" in names:
         weights = {"weight": _read(file, "state_weights", "F32", [attributes, labels])}
-        crf = SparseCRF(attributes, labels, transitions="transitions" in names)
+        crf = SparseCRF(
+            attributes, labels, transitions="transitions" in names, constraints=constraints
+        )
     else:
         offsets = _read(file, "weight_offsets", "I64", [attributes + 1])
         columns = _read(file, "weight_columns", "I32")
@@ -194,7 +211,8 @@ def _read_crf(file: Any, names: set[str], attributes: int, labels: int) -> Spars
         if "transition_mask" in names:
             mask = _read(file, "transition_mask", "U8", [labels, labels])
         _require(mask.max() <= 1, "transition_mask holds more than 0 and 1")
-        crf = SparseCRF._from_pattern(pattern, torch.from_numpy(mask == 1))  # checks the pattern
+        free = torch.from_numpy(mask == 1)
+        crf = SparseCRF._from_pattern(pattern, free, constraints=constraints)  # checks the pattern
     if "transitions" in names:
         weights["transitions"] = _read(file, "transitions", "F32", [labels, labels])
     _require(all(map(_is_finite, weights.values())), "some weights are not finite")

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from crf_torch.chain.schemes import SCHEMES, scheme_name
 from crf_torch.data.formats import FORMATS
 
 CHOICES = {"format": tuple(FORMATS), "weights": ("all", "observed")}
@@ -19,6 +20,7 @@ class ModelOptions:
     edges: bool = False  # in an attribute format: each attribute gets edge weights too
     min_frequency: int = 1  # attributes that training has fewer times are dropped
     init_weight: float = 0.0
+    constraints: str | None = None  # the scheme that every labelling keeps to
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -38,6 +40,13 @@ class ModelOptions:
             raise ValueError(
                 f"init_weight must be a number within {_LARGEST_WEIGHT:,.0f} of 0, got {weight!r}"
             )
+        if self.constraints is not None:
+            if not isinstance(self.constraints, str):
+                raise TypeError(
+                    f"constraints must be the name of a scheme ({', '.join(SCHEMES)}), "
+                    f"got {type(self.constraints).__name__}"
+                )
+            object.__setattr__(self, "constraints", scheme_name(self.constraints))
         for name, kind in (("edges", bool), ("min_frequency", int), ("init_weight", float)):
             object.__setattr__(self, name, kind(getattr(self, name)))  # so that JSON can hold it
 

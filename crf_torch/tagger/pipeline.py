@@ -79,8 +79,18 @@ class Pipeline:
 
     def decode(self, batches: Iterable[SparseBatch]) -> Column:
         with torch.no_grad():
-            tags = [self.crf.viterbi(batch)[0] for batch in batches]
+            tags, scores = zip(*map(self.crf.viterbi, batches), strict=True)
+        self.warn_if_impossible(torch.cat(scores))
         return Column(self.labels, torch.cat(tags).to("cpu", torch.int32).numpy())
+
+    def warn_if_impossible(self, scores: torch.Tensor) -> None:
+        """A sequence's best score may be -inf in a model without O or a label for lone tokens."""
+        if (scheme := self.options.constraints) and scores.isneginf().any():
+            warnings.warn(
+                f"some sequences have no labelling that keeps to {scheme} with the model's labels, "
+                "so their results mean nothing; train on data that has short sequences too",
+                stacklevel=4,
+            )
 
     def _check_first_cells(self, corpus: Corpus) -> None:
         """A file without labels would silently lose each token's first attribute."""

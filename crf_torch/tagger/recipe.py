@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crf_torch.chain.schemes import fits
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
@@ -15,10 +16,11 @@ from crf_torch.tagger.growing import grow
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.schemes import describe_misfit
 from crf_torch.training.settings import Settings
 
 _MODEL_OPTIONS = {field.name for field in fields(ModelOptions)}
-_FIXED_FOR_GOOD = ("format", "weights", "edges")  # the others apply to new attributes
+_FIXED_FOR_GOOD = ("format", "weights", "edges")  # min_frequency and init_weight may change
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,7 @@ class Recipe:
                     "can't change; leave it out, or train afresh"
                 )
         options = replace(start.options, **shape)
+        _check_constraints(options.constraints, start)
         return cls(template, options, Settings(**given), device, replace(start, options=options))
 
     def learner(self) -> Learner:
@@ -61,6 +64,22 @@ class Recipe:
         if self.start is None:
             return build_pipeline(corpus, self.template, self.options, self.device)
         return grow(self.start, corpus, self.device)
+
+
+def _check_constraints(scheme: str | None, start: Pipeline) -> None:
+    """A model may gain constraints, and then keeps them."""
+    if scheme is None or scheme == (had := start.options.constraints):
+        return
+    if had is not None:
+        raise ValueError(
+            f"the constraints are {scheme}, but in the initial model they are {had}, and that "
+            "can't change; leave them out, or train afresh"
+        )
+    if misfits := [label for label in start.labels if not fits(label, scheme)]:
+        raise ValueError(
+            f"the initial model's {describe_misfit(misfits[0], scheme)}; "
+            "leave the constraints out, or train afresh"
+        )
 
 
 def _check_template(template: FilePath | None, start: Pipeline) -> None:

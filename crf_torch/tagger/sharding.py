@@ -17,6 +17,7 @@ from crf_torch.tagger import building
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.recipe import Recipe
+from crf_torch.tagger.schemes import constraints_of
 from crf_torch.training.workers import Workers
 
 
@@ -34,7 +35,7 @@ def build_shard(
 
     options, device = recipe.options, recipe.device
     with workers.together():
-        check_training_data(corpus)
+        check_training_data(corpus, options.constraints)
         template = building.choose_template(corpus, recipe.template, options)
         shard = corpus.select(own)
         batch, dictionary = building.collect(shard, template)
@@ -58,7 +59,10 @@ def build_shard(
     if pattern is not None and options.weights == "observed":
         pattern, mask = _merge_patterns(pattern, workers), workers.sum(mask.int()) > 0
     with workers.together():
-        crf = building.make_model(len(dictionary), pattern, mask, options.init_weight, device)
+        constraints = constraints_of(labels, options.constraints)
+        crf = building.make_model(
+            len(dictionary), pattern, mask, constraints, options.init_weight, device
+        )
     columns = len(corpus.columns) - 1
     return Pipeline(template, columns, dictionary, labels, crf, options=options), batch, tags
 

@@ -24,6 +24,7 @@ from crf_torch.data.stream import Chunk, Chunker, Reader
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import save_model
 from crf_torch.tagger.output import check_output
+from crf_torch.tagger.schemes import BrokenScheme
 from crf_torch.tagger.scoring import Scores
 from crf_torch.tagger.signals import noting
 
@@ -179,9 +180,18 @@ class _Run:
             raise
         is_first = learner.sequences == 0
         _use_threads(self.threads if learner.flops_a_token > _FLOPS_A_TOKEN_FOR_THREADS else 1)
-        learner.learn(corpus)
+        self._learn_up_to_break(learner, corpus)
         if is_first and self._dev is not None and not learner.is_empty:
             learner.pipeline_for(self._dev).scorer(self._dev)  # refuses it now, not in hours
+
+    def _learn_up_to_break(self, learner: Learner, corpus: Corpus) -> None:
+        """A label that breaks the constraints is a bad line too."""
+        try:
+            learner.learn(corpus)
+        except BrokenScheme as error:
+            if error.sequence > 0 and self._learner.labels:
+                self._learner.learn(corpus.select(range(error.sequence)))
+            raise
 
     def _parse(self, text: str, first_line: int) -> Corpus:
         corpus = parse_corpus(text, _NAME, self._learner.model_options.format, first_line)
@@ -203,7 +213,7 @@ class _Run:
         if before.tokens and before.lines is not None:
             is_cut = before.lines[-1] == chunk.first_line + bad - 1
             if whole := before.sequences - int(is_cut):
-                self._learner.learn(before.select(range(whole)))
+                self._learn_up_to_break(self._learner, before.select(range(whole)))
         # Alone, the line is judged against the model and not against its neighbours.
         self._parse(lines[bad], chunk.first_line + bad)
 

@@ -50,6 +50,7 @@ class Tagger:
         edges: bool | None = None,
         min_frequency: int | None = None,
         init_weight: float | None = None,
+        constraints: str | None = None,
         optimizer: str | None = None,
         schedule: str | None = None,
         epochs: int | None = None,
@@ -74,6 +75,7 @@ class Tagger:
             "edges": edges,
             "min_frequency": min_frequency,
             "init_weight": init_weight,
+            "constraints": constraints,
             "optimizer": optimizer,
             "schedule": schedule,
             "epochs": epochs,
@@ -190,6 +192,12 @@ class Tagger:
         return list((self._learner or self._fitted()).labels)
 
     @property
+    def constraints(self) -> str | None:
+        """The scheme that the model keeps to."""
+        options = self._learner.model_options if self._learner else self._fitted().options
+        return options.constraints
+
+    @property
     def template(self) -> str | None:
         """The text of the template that was used: a start for one's own."""
         template = self._fitted().template
@@ -204,9 +212,11 @@ class Tagger:
         if self._pipeline is None and (self._learner is None or self._learner.is_empty):
             return f"<Tagger: not fitted, on {self._device}>"
         pipeline = self._fitted()
+        scheme = f" under {pipeline.options.constraints}" if pipeline.options.constraints else ""
         return (
-            f"<Tagger: {len(pipeline.labels):,} labels, {len(pipeline.dictionary):,} attributes, "
-            f"{pipeline.crf.num_weights:,} weights, on {self._device}>"
+            f"<Tagger: {len(pipeline.labels):,} labels{scheme}, "
+            f"{len(pipeline.dictionary):,} attributes, {pipeline.crf.num_weights:,} weights, "
+            f"on {self._device}>"
         )
 
     def _recipe(self, start: Pipeline | None = None) -> Recipe:

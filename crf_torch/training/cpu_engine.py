@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crf_torch._native import Operators
 from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
-from crf_torch.training.layout import live_tokens
+from crf_torch.training.layout import end_scores, live_tokens
 
 # The planes of csrc/training/cpu/engine.h.
 _WEIGHTS, _TRACES, _GRADIENTS, _GAINS = 0, 1, 2, 4
@@ -38,6 +38,7 @@ class CpuEngine:
             weight,
             *((None, None) if pattern is None else (pattern.offsets, pattern.columns)),
             self._free | (transitions != 0),
+            end_scores(task, weight),
             corpus.attributes,
             corpus.token_offsets,
             None if corpus.values is None else corpus.values.to(weight.dtype),

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from crf_torch._native import Operators
 from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
-from crf_torch.training.layout import cloned_state, copy_state, live_tokens, runs_of_sequences
+from crf_torch.training.layout import (
+    cloned_state,
+    copy_state,
+    end_scores,
+    live_tokens,
+    runs_of_sequences,
+)
 
 _SORTED_AT_ONCE = 2**24  # tokens or entries, which keeps a stretch's memory near 600 MB
 _SORT_KEYS = 2**31  # steps x attributes
@@ -41,7 +47,8 @@ class CudaEngine:
             self._rows, has_edges = len(offsets) - 1, bool((columns >= labels).any())
             widest = int(offsets.diff().max()) if self._rows else 0
             pattern = [each.to(weight.device).contiguous() for each in (offsets, columns)]
-        self._shape = pattern, widest, has_edges
+        ends = end_scores(task, weight)
+        self._shape = pattern, widest, has_edges, self._nothing if ends is None else ends
 
         corpus, tags = live_tokens(task)
         boundaries = corpus.sequence_offsets

@@ -7,12 +7,14 @@ Everything that it takes or gives is shaped like the model's own parameters.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from crf_torch import _native
+from crf_torch.chain.constraints import Constraints
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.pattern import Pattern
 
@@ -38,6 +40,7 @@ class Task:
     labels: Tensor  # int64 [tokens]; -100 removes a token
     pattern: Pattern | None
     transition_mask: Tensor  # bool [K, K]. Where it is false a transition is fixed, even at -inf
+    constraints: Constraints | None = None  # the labels obey them; barred transitions are fixed
 
 
 class Sgd(NamedTuple):
@@ -83,7 +86,16 @@ class Engine(Protocol):
 
 def make_engine(task: Task, state: State, method: Sgd | Smd | None) -> Engine:
     """An engine that has loaded `state`, for the dtype and device of its weights."""
-    # The engines import this module.
+    from crf_torch.training.barring import BarringEngine  # the engines import this module
+
+    if task.constraints is None:
+        return _engine_for_device(task, state, method)
+    make = partial(_engine_for_device, task, method=method)
+    return BarringEngine(make, state, task.constraints.transitions)
+
+
+def _engine_for_device(task: Task, state: State, method: Sgd | Smd | None) -> Engine:
+    """Of the task's constraints, it keeps to those on first and last labels."""
     from crf_torch.training.cpu_engine import CpuEngine
     from crf_torch.training.cuda_engine import CudaEngine
     from crf_torch.training.reference import ReferenceEngine

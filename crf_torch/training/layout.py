@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from crf_torch.chain.constraints import biases
 from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch
 from crf_torch.training.engine import State, Task, Weights
@@ -29,6 +30,13 @@ def live_tokens(task: Task) -> tuple[SparseBatch, Tensor]:
         None if values is None else values[kept],
     )
     return shorter, task.labels[live]
+
+
+def end_scores(task: Task, like: Tensor) -> Tensor | None:
+    """[2, K]: what each label scores first and last in a sequence, 0 or -inf. None is all 0."""
+    if task.constraints is None:
+        return None
+    return torch.stack(biases(task.constraints, torch.device("cpu"))[1:]).to(like)
 
 
 def runs_of_sequences(corpus: SparseBatch, tokens: int, entries: int) -> list[range]:

@@ -34,8 +34,8 @@ def objective(
     losses = (model.loss(*part, "none") for part in _model_sized_parts(model, batch, labels))
     total = workers.total(sum(loss.cpu().double().sum().item() for loss in losses))
     if l1 or l2:
-        movable = model._transition_mask & (model.transitions != -torch.inf)
-        for weights in (*model.weight.flatten().split(_SCORES_AT_ONCE), model.transitions[movable]):
+        transitions = model.transitions[model._movable_transitions]
+        for weights in (*model.weight.flatten().split(_SCORES_AT_ONCE), transitions):
             sizes = weights.cpu().double().abs()
             total += (l1 * sizes.sum() + l2 * sizes.square().sum()).item()
     return total

@@ -10,7 +10,13 @@ from crf_torch.chain.inputs import Chain
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.reference import bag_spread, bag_sum
 from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
-from crf_torch.training.layout import cloned_state, copy_state, live_tokens, runs_of_sequences
+from crf_torch.training.layout import (
+    cloned_state,
+    copy_state,
+    end_scores,
+    live_tokens,
+    runs_of_sequences,
+)
 
 _SCORES_AT_ONCE = 2**23  # tokens or entries x the scores of a token, in `gradient`
 
@@ -21,6 +27,7 @@ class ReferenceEngine:
         corpus, labels = live_tokens(task)
         self._corpus, self._labels = corpus.to(weight.device), labels.to(weight.device)
         self._free = task.transition_mask.to(weight.device)
+        self._ends = end_scores(task, weight)
         self._width = num_labels = len(self._free)  # of a row: K, or K + K * K with edges
         self._offsets = self._columns = None
         if task.pattern is not None:
@@ -99,9 +106,8 @@ class ReferenceEngine:
 
     def _batch(self, sequences: Tensor) -> _Batch:
         batch, tokens = self._corpus.select(sequences)
-        return _Batch(
-            batch, self._labels[tokens], self._free, self._offsets, self._columns, self._width
-        )
+        structure = self._free, self._ends, self._offsets, self._columns, self._width
+        return _Batch(batch, self._labels[tokens], *structure)
 
 
 class _Batch:
@@ -112,6 +118,7 @@ class _Batch:
         batch: SparseBatch,
         labels: Tensor,
         free: Tensor,
+        ends: Tensor | None,
         offsets: Tensor | None,
         columns: Tensor | None,
         width: int,
@@ -121,6 +128,7 @@ class _Batch:
             renumbered.int(), batch.token_offsets, batch.sequence_offsets, batch.values
         )
         self._labels, self._free, self._shape = labels, free, (len(rows), width)
+        self._ends = ends
         self._cells: tuple[Tensor | slice, ...] = (slice(None),)  # where the weights are in it
         if offsets is not None and columns is not None:
             sizes = offsets[rows + 1] - offsets[rows]
@@ -136,7 +144,9 @@ class _Batch:
         """The log-likelihoods, and for the present weights g and, with a direction v, Hv."""
         with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
             scores = [each.clone().requires_grad_() for each in self._scores(*weights)]
-            chain = Chain(scores[0], scores[1], offsets=self._batch.sequence_offsets.clone())
+            start, end = (None, None) if self._ends is None else self._ends.clone()
+            offsets = self._batch.sequence_offsets.clone()
+            chain = Chain(scores[0], scores[1], start, end, offsets=offsets)
             likelihood = inference.log_likelihood(chain, self._labels.clone())
             gradients = torch.autograd.grad(
                 -likelihood.sum(), scores, create_graph=bool(direction), materialize_grads=True

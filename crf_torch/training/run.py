@@ -144,8 +144,7 @@ def _task(model: SparseCRF, batch: SparseBatch, labels: Tensor) -> Task:
     if corpus.values is not None:
         corpus = replace(corpus, values=corpus.values.detach().to(model.weight.dtype))
     pattern = None if model._pattern is None else model._pattern.to(torch.device("cpu"))
-    movable = model._transition_mask & (model.transitions != -torch.inf)
-    return Task(corpus, labels, pattern, movable.cpu())
+    return Task(corpus, labels, pattern, model._movable_transitions.cpu(), model.constraints)
 
 
 def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _Optimizer:

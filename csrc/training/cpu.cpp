@@ -84,7 +84,7 @@ void check_task(const Task<Scalar>& task, int64_t weights) {
 
 // `weight` gives only a shape and a dtype. Shares ask for SGD, and meta_lr for SMD.
 int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tensor scored_pairs,
-             Tensor attributes, Tensor token_offsets, OptionalTensor values,
+             OptionalTensor ends, Tensor attributes, Tensor token_offsets, OptionalTensor values,
              Tensor sequence_offsets, Tensor tags, OptionalTensor row_shares,
              OptionalTensor transition_shares, std::optional<double> meta_lr, double trace_decay) {
   require(bool(offsets) == bool(columns) && bool(row_shares) == bool(transition_shares) &&
@@ -104,6 +104,7 @@ int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tens
   const sparse::BagInputs inputs(attributes, token_offsets, values, weight);
   columns = checked(columns, "the pattern's columns", ScalarType::Int, held->weight_shape, weight);
   scored_pairs = checked(scored_pairs, "scored_pairs", ScalarType::Bool, {labels, labels}, weight);
+  ends = checked(ends, "ends", kDtype, {2, labels}, weight);
   sequence_offsets = sparse::checked_offsets(sequence_offsets, "sequence_offsets", weight);
   tags = checked(tags, "labels", ScalarType::Long, {inputs.tokens()}, weight);
   row_shares = checked(row_shares, "row_shares", kDtype, {rows}, weight);
@@ -119,7 +120,8 @@ int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tens
       int(labels),
       pointer<int64_t>(offsets),
       pointer<int32_t>(columns),
-      pointer<bool>(scored_pairs)};
+      pointer<bool>(scored_pairs),
+      pointer<Scalar>(ends)};
   check_task(task, weight.numel());
   const Rule<Scalar> rule{held->method,
                           {pointer<Scalar>(row_shares), pointer<Scalar>(transition_shares)},
@@ -171,7 +173,7 @@ Tensor run(int64_t number, Tensor order, int64_t batch_size, OptionalTensor sche
 CRF_LIBRARY(library) {
   library.def(
       "make_engine(Tensor weight, Tensor? offsets, Tensor? columns, Tensor "
-      "scored_pairs, " CRF_BAGS_SCHEMA
+      "scored_pairs, Tensor? ends, " CRF_BAGS_SCHEMA
       ", Tensor sequence_offsets, Tensor labels, Tensor? row_shares, Tensor? transition_shares,"
       " float? meta_lr, float trace_decay) -> int");
   library.def("drop_engine(int engine) -> ()");

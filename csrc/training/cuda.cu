@@ -102,9 +102,11 @@ Tensors shuffle_corpus(Tensor attributes, Tensor token_offsets, Tensor values,
 }
 
 // `weights` is the weights and the transitions, and `pattern` its offsets and columns, or nothing.
+// `ends` is empty if all are 0.
 class Model {
  public:
-  Model(const Tensors& weights, const Tensors& pattern, int64_t widest, bool has_edges) {
+  Model(const Tensors& weights, const Tensors& pattern, int64_t widest, bool has_edges,
+        const Tensor& ends) {
     require(weights.size() == 2 && weights[1].dim() == 2, "expected weights and transitions");
     weight = weights[0];
     const int64_t labels = weights[1].size(0);
@@ -114,6 +116,7 @@ class Model {
                 .weights = weight.numel(),
                 .labels = int(labels),
                 .widest = int(labels)};
+    ends_ = memory_if_any<Scalar>(ends, "ends", 2 * labels, weight);
     if (pattern.empty()) return;
     require(pattern.size() == 2 && pattern[0].numel() >= 1, "expected offsets and columns");
     rows.count = pattern[0].numel() - 1, rows.has_edges = has_edges;
@@ -140,6 +143,7 @@ class Model {
     const Training<Rule> training{rule,
                                   rows,
                                   {inputs...},
+                                  ends_,
                                   stretch_of(stretch, host, weight),
                                   host,
                                   memory_of<double>(schedule, "schedule", 2 * host.steps, plan),
@@ -161,13 +165,16 @@ class Model {
 
   Tensor weight;
   Rows rows;
+
+ private:
+  const Scalar* ends_;
 };
 
 // Takes the gradient at `weights`, and moves `moved`. `row_shares` is empty if all are 1.
-Tensor queue_steps(Tensors weights, Tensors pattern, int64_t widest, bool has_edges,
+Tensor queue_steps(Tensors weights, Tensors pattern, int64_t widest, bool has_edges, Tensor ends,
                    Tensors stretch, Tensor plan, Tensor schedule, Tensors moved, Tensor row_shares,
                    Tensor transition_shares) {
-  const Model model(weights, pattern, widest, has_edges);
+  const Model model(weights, pattern, widest, has_edges, ends);
   const Sgd<Scalar> rule{
       model.like_weights(moved, "moved"),
       memory_if_any<Scalar>(row_shares, "row_shares", model.rows.count, model.weight),
@@ -176,9 +183,9 @@ Tensor queue_steps(Tensors weights, Tensors pattern, int64_t widest, bool has_ed
 }
 
 Tensor queue_smd_steps(Tensors weights, Tensors pattern, int64_t widest, bool has_edges,
-                       Tensors stretch, Tensor plan, Tensor schedule, Tensors gains, Tensors traces,
-                       Tensor transition_mask, double meta_lr, double trace_decay) {
-  const Model model(weights, pattern, widest, has_edges);
+                       Tensor ends, Tensors stretch, Tensor plan, Tensor schedule, Tensors gains,
+                       Tensors traces, Tensor transition_mask, double meta_lr, double trace_decay) {
+  const Model model(weights, pattern, widest, has_edges, ends);
   const Smd<Scalar> rule{
       model.like_weights(weights, "weights"),
       model.like_weights(gains, "gains"),
@@ -191,8 +198,9 @@ Tensor queue_smd_steps(Tensors weights, Tensors pattern, int64_t widest, bool ha
 
 }  // namespace
 
-#define CRF_STEPS_SCHEMA \
-  "Tensor[] pattern, int widest, bool has_edges, Tensor[] stretch, Tensor plan, Tensor schedule"
+#define CRF_STEPS_SCHEMA                                                                      \
+  "Tensor[] pattern, int widest, bool has_edges, Tensor ends, Tensor[] stretch, Tensor plan," \
+  " Tensor schedule"
 
 CRF_LIBRARY(library) {
   library.def(

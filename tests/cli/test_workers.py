@@ -66,7 +66,13 @@ def together(pair, folder):
 
 @pytest.mark.parametrize(
     "options",
-    ["", "--weights observed --min-frequency 2 --init-weight 0.05", "--l1 0.2", "--init start"],
+    [
+        "",
+        "--weights observed --min-frequency 2 --init-weight 0.05",
+        "--l1 0.2",
+        "--init start",
+        "--constraints bio",
+    ],
 )
 def test_lbfgs_reaches_the_objective_of_one_process(together, run, options):
     for name in ("start", "other/start"):
@@ -82,9 +88,11 @@ def test_lbfgs_reaches_the_objective_of_one_process(together, run, options):
     assert tagger.tag("test.txt") == Tagger.load("new").tag("test.txt")
 
 
-def test_sgd_comes_as_near_to_the_minimum_as_one_process(together, run):
-    least = json.loads(run(f"{TRAIN} --optimizer lbfgs --l2 1 --json").stdout)["objective"]
-    line = f"{TRAIN} --l2 1 --batch-size 4 --epochs 20 --json"
+@pytest.mark.parametrize("options", ["", "--constraints BIO"])
+def test_sgd_comes_as_near_to_the_minimum_as_one_process(together, run, options):
+    train = f"{TRAIN} --l2 1 --json {options}"
+    least = json.loads(run(f"{train} --optimizer lbfgs").stdout)["objective"]
+    line = f"{train} --batch-size 4 --epochs 20"
     for result in (run(line), together(line)[0]):
         assert json.loads(result.stdout)["objective"] == pytest.approx(least, rel=0.02)
 

@@ -50,7 +50,14 @@ def saved_epoch(name="saved"):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"optimizer": "smd", "weights": "observed"}, {"optimizer": "lbfgs"}, {"l1": 0.2}],
+    [
+        {},
+        {"optimizer": "smd", "weights": "observed"},
+        {"optimizer": "lbfgs"},
+        {"l1": 0.2},
+        {"optimizer": "smd", "constraints": "BIO"},
+        {"optimizer": "lbfgs", "constraints": "BIO"},
+    ],
 )
 def test_a_run_stopped_twice_gives_the_bytes_of_an_unbroken_one(fit, options):
     expected = outcome(fit(tagger=options))

@@ -20,6 +20,7 @@ from tests.tagger.weights import build, named_weights, randomize
 
 VERSION_1 = Path(__file__).with_name("version-1.safetensors")
 VERSION_2 = Path(__file__).with_name("version-2.safetensors")  # observed, with edge weights
+VERSION_3 = Path(__file__).with_name("version-3.safetensors")  # with BIO constraints
 CPU = torch.device("cpu")
 
 
@@ -33,12 +34,24 @@ def write(path, tensors, description):
     return path
 
 
-@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2, VERSION_3])
 def test_files_of_each_version_still_load_and_tag(path):
     tagger = Tagger.load(path)
     assert tagger.tag([["Zoë", "Karison", "left", "Port", "Nolu", "for", "Taburg", "."]]) == [
         ["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "O", "B-LOC", "O"]
     ]
+
+
+def test_only_a_model_with_constraints_needs_version_3(tagger, tmp_path):
+    tagger.save(tmp_path / "free")
+    description = contents(tmp_path / "free")[1]
+    assert description["format_version"] == 2 and "constraints" not in description
+    Tagger.load(VERSION_3).save(tmp_path / "model")
+    tensors, description = contents(tmp_path / "model")
+    assert (description["format_version"], description["constraints"]) == (3, "BIO")
+    tensors["state_weights"][:, description["labels"].index("I-PER")] = 100
+    tagger = Tagger.load(write(tmp_path / "model", tensors, description))
+    assert tagger.tag([["left", "for"]]) == [["B-PER", "I-PER"]]
 
 
 def test_a_file_written_from_the_documented_format(tmp_path):
@@ -124,7 +137,7 @@ def test_a_loaded_model_does_not_depend_on_its_file(tagger, testing, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version is 3, .* upgrade"),
+        ({"format_version": 4}, "format version is 4, .* upgrade"),
         ({"format_version": "1"}, "format_version is missing or has the wrong type"),
         ({"kind": "hmm"}, "doesn't know its kind 'hmm'; upgrade"),
         ({"weights": "hashed"}, "doesn't know its weights 'hashed'"),
@@ -180,6 +193,19 @@ def setting(index, value):
 )
 def test_damaged_lists_of_weights_are_refused(tmp_path, change, message):
     assert_refused(VERSION_2, tmp_path, change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"constraints": "BIOX"}, "doesn't know its constraints 'BIOX'; upgrade"),
+        ({"constraints": None}, "constraints is missing"),
+        ({"constraints": "BMES"}, "damaged .the label 'I-LOC' is not BMES"),
+        ({"transitions": lambda t: t + 1}, "a masked transition isn't 0"),
+    ],
+)
+def test_damaged_constraints_are_refused(tmp_path, change, message):
+    assert_refused(VERSION_3, tmp_path, change, message)
 
 
 def assert_refused(path, tmp_path, change, message):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -108,6 +109,17 @@ def test_a_bad_line_keeps_the_old_model_and_all_that_came_before(train, bad, lin
     with pytest.raises(ValueError, match=message):
         train([TEXT, bad], model=model)
     assert model.read_bytes() == old and partial_of(model).read_bytes() == expected
+
+
+@pytest.mark.parametrize("after", ["", "w1 O\n\n"], ids=["alone", "before a ragged line"])
+def test_a_label_that_breaks_the_constraints_is_a_bad_line(train, tmp_path, after):
+    learner = partial(learner_of, "plain", {"constraints": "BIO"}, batch_size=8)
+    text = text_of(70, labels="OB")
+    expected, line = train([text], learner())[1].read_bytes(), text.count("\n") + 2
+    message = f"input, line {line}: the transition 'O' -> 'I' .* first 70 sequences is in .*partial"
+    with pytest.raises(ValueError, match=message):
+        train([text, "w1 t1 O\nw2 t2 I\n\n" + after], learner(), tmp_path / "model")
+    assert partial_of(tmp_path / "model").read_bytes() == expected
 
 
 def test_a_save_that_fails_on_the_way_does_not_end_the_stream(train, monkeypatch):

@@ -21,6 +21,7 @@ struct Task {
   const int64_t* offsets = nullptr;  // the pattern; null for a plain table of state weights
   const int32_t* columns = nullptr;
   const bool* scored_pairs = nullptr;  // [labels, labels]: false where a transition is always 0
+  const Scalar* ends = nullptr;  // [2, labels]: fixed scores of a first and a last label; optional
 };
 
 // A number for each weight, shaped like the model's parameters.

@@ -24,8 +24,14 @@ class Solver {
   using Rows = Pointer<Number>;
 
  public:
-  Solver(const Slots& slots, const PairMap<Scalar>& map, const Entries<Scalar>& entries)
-      : slots_(slots), map_(map), entries_(entries), row_step_(kParts<Number> * slots.row_width) {}
+  // `ends` is that of Task, or empty.
+  Solver(const Slots& slots, const PairMap<Scalar>& map, const Entries<Scalar>& entries,
+         std::span<const Scalar> ends)
+      : slots_(slots),
+        map_(map),
+        entries_(entries),
+        ends_(ends),
+        row_step_(kParts<Number> * slots.row_width) {}
 
   void solve(Rows table, Part<Number>& part) {
     const int64_t count = part.sequences.size();
@@ -78,6 +84,14 @@ class Solver {
     for (int kind = 0; kind < kKinds; ++kind) {
       const EntryList<Scalar> list = entries_.of(part.sequences[n], kind, 0, entries_.shards());
       if (list.count) UnitPass<Number>(slots_, kind, list, table, scores).sum();
+    }
+    const int64_t length = part.offsets[n + 1] - part.offsets[n];
+    if (ends_.empty() || length == 0) return;
+    Scalar* const first = value_of(scores) + slots_.first_state();
+    Scalar* const last = first + (length - 1) * row_step_;
+    for (int j = 0; j < slots_.labels; ++j) {
+      first[j] += ends_[j];
+      last[j] += ends_[slots_.labels + j];
     }
   }
 
@@ -139,6 +153,7 @@ class Solver {
   const Slots& slots_;
   const PairMap<Scalar>& map_;
   const Entries<Scalar>& entries_;
+  const std::span<const Scalar> ends_;
   const int64_t row_step_;
   chain::cpu::ForwardBackward<Number> general_;
   Buffer<double> unwanted_;  // the likelihoods' tangents

@@ -26,6 +26,7 @@ class Stepper final : public Engine<Plain<Number>> {
       : method_(rule.method),
         offsets_(task.corpus.offsets, task.corpus.offsets + task.corpus.sequences + 1),
         tags_(task.tags, task.tags + task.corpus.tokens),
+        ends_(task.ends, task.ends + (task.ends ? 2 * task.labels : 0)),
         slots_(task, owned),
         map_(slots_),
         entries_(task, slots_, owned, threads),
@@ -46,7 +47,7 @@ class Stepper final : public Engine<Plain<Number>> {
       totals.emplace(slots_);
     }
     const int members = threads_repaid(steps.batch_size, threads.count);
-    while (int(solvers_.size()) < members) solvers_.emplace_back(slots_, map_, entries_);
+    while (int(solvers_.size()) < members) solvers_.emplace_back(slots_, map_, entries_, ends_);
     if (int(touched_.size()) < members) touched_.resize(members);
     Team team;
     threads.run(members, [&](int member) {
@@ -236,6 +237,7 @@ class Stepper final : public Engine<Plain<Number>> {
 
   const Method method_;
   const std::vector<int64_t> offsets_, tags_;
+  const std::vector<Scalar> ends_;
   const Slots slots_;
   const PairMap<Scalar> map_;
   const Entries<Scalar> entries_;

@@ -15,6 +15,7 @@ struct Training {
   Rule rule;
   Rows rows;
   Weights<Scalar> inputs[Rule::kParts];  // the weights, and for SMD their traces
+  const Scalar* ends;  // [2, K]: fixed scores of a first and a last label; optional
   Stretch<Scalar> stretch;
   Plan plan;               // on the host
   const double* schedule;  // [steps, 2], on the host: the rate and the decay
@@ -71,6 +72,8 @@ class Step {
         .row_stride = rows.labels,
         .transitions = scores_[0].pairs,
         .per_position = rows.has_edges,
+        .start = training.ends,
+        .end = training.ends ? training.ends + rows.labels : nullptr,
         .tags = stretch.labels + token};
 
     // An arena that only counts hands out nulls, which would ask the chain for no gradients.
