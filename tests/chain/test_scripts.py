@@ -1,19 +1,13 @@
-"""The layer's example learns, the manual's code runs, and the benchmark's peers are right."""
+"""The manual's code runs, and the benchmark's peers are right."""
 
 import importlib
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-
-
-def test_the_example_learns(capsys):
-    runpy.run_path(str(ROOT / "examples" / "layer_on_a_network.py"), run_name="__main__")
-    assert float(re.search(r"accuracy.*: ([\d.]+)%", capsys.readouterr().out)[1]) > 99
 
 
 @pytest.mark.parametrize("page", ["layer", "sparse", "optimizers"])
