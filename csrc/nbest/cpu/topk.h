@@ -1,0 +1,233 @@
+// The search of nbest/search.h on the CPU. Viterbi decodes a group of sequences, and each is then
+// searched while its deltas are still in the cache.
+#pragma once
+
+#include "chain/cpu/viterbi.h"
+#include "nbest/cpu/choices.h"
+#include "nbest/cpu/edits.h"
+
+namespace crf::nbest::cpu {
+
+// One worker's search, of one sequence after another.
+template <class Scalar>
+class Search {
+ public:
+  Search(const Problem<Scalar>& problem, const ViterbiMatrices<Scalar>& matrices, int k,
+         const int64_t* best_tags, Scalar* scores, Edits& edits)
+      : problem_(problem),
+        matrices_(matrices),
+        k_(k),
+        best_tags_(best_tags),
+        scores_(scores),
+        edits_(edits) {
+    const int padded = Width<Scalar>{problem.labels}.padded();
+    std::fill_n(column_.reserve(padded), padded, Scalar(0));
+    forks_.reserve(2 * k);
+    sums_.reserve(k);
+  }
+
+  // Viterbi has written the tags and score of rank 0, and left its deltas, a row a position.
+  __attribute__((noinline)) void run(Sequence sequence, const Scalar* deltas) {
+    sequence_ = sequence, deltas_ = deltas;
+    if (std::isnan(score(0))) {
+      for (int rank = 1; rank < k_; ++rank) score(rank) = NAN;
+      return;
+    }
+    const int found = score(0) == -kInfinity<Scalar> ? 0 : k_ == 1 ? 1 : enumerate();
+    if (found < k_) edits_.blank_from(found, sequence);
+  }
+
+ private:
+  // Returns how many paths there are, up to k.
+  int enumerate() {
+    const int64_t length = sequence_.length, stride = round_up<int64_t>(length, kLanes<Scalar>);
+    const int64_t room = k_ * stride;
+    const Paths<Scalar> paths{
+        {labels_.reserve(room), rivals_.reserve(room), margins_.reserve(room)}, stride};
+    Frontier frontier(forks_.data(), forks_.data() + k_);
+    const auto add_fork = [&](int rank, Choice<Scalar> last) {
+      frontier.add(paths, rank, fork_after(last, paths[rank], frontier.forkable(rank, length)));
+    };
+
+    adopt_viterbi(paths[0]);
+    edits_.begin_sequence();
+    frontier.begin(length);
+    add_fork(0, Choice<Scalar>::before_all());
+    for (int rank = 1;; ++rank) {
+      if (frontier.empty()) return rank;
+      const Fork fork = frontier.take(rank);
+      const Path<Scalar> path = paths[rank], parent = paths[fork.parent];
+      const int64_t merged = follow(fork, parent, path);
+      sums_.data()[rank] = rescore(fork, merged, parent.labels, path.labels);
+      score(rank) = next_score(score(rank - 1), sums_.data()[rank]);
+      if (score(rank) == -kInfinity<Scalar>) return rank;  // it overflowed
+
+      edits_.inherit(rank, fork.parent, sequence_.tokens[merged], sequence_.tokens[fork.position]);
+      for (int64_t t = merged; t <= fork.position; ++t) {
+        if (path.labels[t] != paths[0].labels[t]) {
+          edits_.add(rank, sequence_.tokens[t], path.labels[t]);
+        }
+      }
+      edits_.close(rank);
+      if (rank + 1 == k_) return k_;
+      add_fork(fork.parent, parent.fork(fork.position));
+      add_fork(rank, Choice<Scalar>::before_all());
+    }
+  }
+
+  void adopt_viterbi(Path<Scalar> path) {
+    const int64_t length = sequence_.length;
+    Scalar* const offsets = edge_offsets_.reserve(problem_.per_position ? length : 0);
+    for (int64_t t = 1; problem_.per_position && t < length; ++t) {
+      offsets[t] = offset_of_matrix(matrix_into(problem_, sequence_, t), problem_.labels)[0];
+    }
+    for (int64_t t = 0; t < length; ++t) path.labels[t] = int(best_tags_[sequence_.tokens[t]]);
+    sums_.data()[0] = sum_along(path.labels);
+    with_width<Scalar>(problem_.labels, [&](auto width) {
+      for (int64_t t = 0; t < length; ++t) step(path, t, width, /*chooses=*/false);
+    });
+    close_margins(path, length);
+  }
+
+  // Returns the position at which the path rejoins its parent, or 0.
+  int64_t follow(Fork fork, Path<Scalar> parent, Path<Scalar> path) const {
+    std::copy_n(parent.labels, sequence_.length, path.labels);
+    std::copy_n(parent.rivals, fork.position, path.rivals);
+    std::copy_n(parent.margins, fork.position, path.margins);
+    close_margins(path, fork.position + 1);
+    int64_t t = fork.position;
+    path.labels[t] = fork.label;
+    with_width<Scalar>(problem_.labels, [&](auto width) {
+      step(path, t, width, /*chooses=*/false);
+      while (t > 0 && path.labels[t] != parent.labels[t]) step(path, --t, width, /*chooses=*/true);
+    });
+    return t;
+  }
+
+  // Finds the rival at t, given the path's next label; if it `chooses`, Viterbi's label first.
+  // The sums round as Viterbi's do.
+  template <int Fixed>
+  CRF_INLINE void step(Path<Scalar> path, int64_t t, Width<Scalar, Fixed> width,
+                       bool chooses) const {
+    const Scalar* const delta = deltas_ + t * width.stride();
+    const bool last = t + 1 == sequence_.length, gathers = last || problem_.per_position;
+    const int next = last ? 0 : path.labels[t + 1];
+    if (gathers) gather_column(t, next);
+    const auto edges = [&](int i) CRF_INLINE_LAMBDA {
+      return gathers ? column_.data() + i : matrices_.transposed.at(next, i);
+    };
+    const auto worth = [&](int i) CRF_INLINE_LAMBDA {
+      return simd::load(delta + i) + simd::load(edges(i));
+    };
+    const int label = chooses ? 0 : path.labels[t];
+    const Choice<Scalar> own =
+        chooses ? best_label(width, worth) : Choice<Scalar>{delta[label] + *edges(label), label};
+    if (chooses) path.labels[t] = int(own.index);
+    path.set_rival(t, own, label_after(own, width, worth));
+  }
+
+  // The per-position transitions from t into `next`. After the last position they are all 0.
+  __attribute__((noinline)) void gather_column(int64_t t, int next) const {
+    const int labels = problem_.labels;
+    Scalar* const column = column_.data();
+    if (t + 1 == sequence_.length) return void(std::fill_n(column, labels, Scalar(0)));
+    const Scalar* const scores = matrix_into(problem_, sequence_, t + 1) + next;
+    const Scalar offset = edge_offsets_.data()[t + 1];
+    for (int i = 0; i < labels; ++i) column[i] = scores[i * labels] - offset;
+  }
+
+  static void close_margins(Path<Scalar> path, int64_t count) {
+    std::fill(path.margins + count, path.margins + round_up<int64_t>(count, kLanes<Scalar>),
+              -kInfinity<Scalar>);
+  }
+
+  // The parent's sum with some terms replaced, unless those would cancel more than is left.
+  double rescore(Fork fork, int64_t merged, const int* before, const int* after) const {
+    double change = 0, removed = 0;
+    for (int64_t t = merged; t <= std::min(fork.position + 1, sequence_.length - 1); ++t) {
+      const double old = term(before, t);
+      change += term(after, t) - old, removed += std::abs(old);
+    }
+    const double sum = sums_.data()[fork.parent] + change;
+    return std::isfinite(sum) && removed <= std::abs(sum) ? sum : sum_along(after);
+  }
+
+  double sum_along(const int* labels) const {
+    double sum = 0;
+    for (int64_t t = 0; t < sequence_.length; ++t) sum += term(labels, t);
+    return sum;
+  }
+
+  // Position t's part in a path's score: its emission, the way in, and at the last the way out.
+  CRF_INLINE double term(const int* labels, int64_t t) const {
+    const int label = labels[t];
+    double sum = emission_row(problem_, sequence_.tokens[t])[label];
+    if (t > 0) sum += matrix_into(problem_, sequence_, t)[labels[t - 1] * problem_.labels + label];
+    if (t == 0 && problem_.start) sum += problem_.start[label];
+    if (t + 1 == sequence_.length && problem_.end) sum += problem_.end[label];
+    return sum;
+  }
+
+  Scalar& score(int rank) const {
+    return scores_[rank * problem_.layout.sequences + sequence_.index];
+  }
+
+  const Problem<Scalar> problem_;
+  const ViterbiMatrices<Scalar>& matrices_;
+  const int k_;
+  const int64_t* const best_tags_;
+  Scalar* const scores_;
+  Edits& edits_;
+
+  Sequence sequence_;
+  const Scalar* deltas_ = nullptr;
+  Buffer<Scalar> edge_offsets_;  // [length], what Viterbi took out of the matrix into each
+  Buffer<Scalar> column_, margins_;
+  Buffer<int> labels_;
+  Buffer<uint16_t> rivals_;
+  Buffer<Fork> forks_;
+  Buffer<double> sums_;  // [k], the scores before they are rounded
+};
+
+// Fewer tags than this are written by one thread.
+inline constexpr int64_t kTagsForThreads = 1 << 17;
+
+// tags: [k, tokens]. scores: [k, sequences]. for_each: as in viterbi.
+template <class Scalar, class ForEach>
+void topk(const Problem<Scalar>& problem, int k, int64_t* tags, Scalar* scores, int threads,
+          const ForEach& for_each) {
+  const Layout& layout = problem.layout;
+  Schedule schedule;
+  schedule.plan(problem, threads);
+  ViterbiMatrices<Scalar> matrices;
+  if (!problem.per_position && schedule.longest() > 1) matrices.prepare(problem);
+  std::fill_n(scores, layout.sequences, Scalar(0));
+  std::fill_n(scores + layout.sequences, (k - 1) * layout.sequences, -kInfinity<Scalar>);
+  if (schedule.live_tokens() < layout.tokens) std::fill_n(tags, layout.tokens, kIgnoredTag);
+
+  std::vector<Edits> edits(schedule.workers(), Edits(k, layout.tokens));
+  for_each(schedule.workers(), [&](int worker) {
+    Buffer<Scalar> memory[2];
+    Search<Scalar> search(problem, matrices, k, tags, scores, edits[worker]);
+    schedule.for_each_group(worker, [&](Group group) {
+      with_width<Scalar>(problem.labels, [&](auto width) {
+        GroupViterbi(problem, matrices, group, width, memory).run(tags, scores);
+      });
+      const Trellis<Scalar> deltas(memory[0], group, Width<Scalar>{problem.labels}.stride());
+      for (int row = 0; row < int(group.size()); ++row) search.run(group[row], deltas.at(row, 0));
+    });
+  });
+
+  const int writers = k * layout.tokens < kTagsForThreads ? 1 : threads;
+  for_each(writers, [&](int writer) {
+    for (int rank = 1 + writer; rank < k; rank += writers) {
+      std::copy_n(tags, layout.tokens, tags + rank * layout.tokens);
+    }
+  });
+  for_each(writers, [&](int writer) {
+    for (size_t worker = writer; worker < edits.size(); worker += writers)
+      edits[worker].apply(tags);
+  });
+}
+
+}  // namespace crf::nbest::cpu
