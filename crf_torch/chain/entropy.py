@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from crf_torch.chain import posterior_reference
+from crf_torch.chain import posterior, posterior_reference
 from crf_torch.chain.inputs import Chain, checked
 from crf_torch.chain.portable import SEQUENCES, empty_values, portable
 
@@ -16,4 +16,4 @@ def entropy(chain: Chain) -> Tensor:
 
 @portable("entropy() -> Tensor", empty_values, [SEQUENCES])
 def _entropy(chain: Chain) -> Tensor:
-    return posterior_reference.entropy(chain)
+    return posterior.evaluate("entropy", posterior_reference.entropy, chain)

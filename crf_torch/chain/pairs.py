@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from crf_torch.chain import posterior_reference
+from crf_torch.chain import posterior, posterior_reference
 from crf_torch.chain.inputs import Chain, checked
 from crf_torch.chain.portable import TOKENS, portable
 
@@ -28,4 +28,4 @@ def _empty_pairs(chain: Chain) -> Tensor:
 
 @portable("pair_marginals() -> Tensor", _empty_pairs, [TOKENS])
 def _pair_marginals(chain: Chain) -> Tensor:
-    return posterior_reference.pair_marginals(chain)
+    return posterior.evaluate("pairs", posterior_reference.pair_marginals, chain)

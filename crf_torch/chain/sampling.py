@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import Tensor
 
-from crf_torch.chain import posterior_reference
+from crf_torch.chain import posterior, posterior_reference
 from crf_torch.chain.inputs import Chain, checked
 from crf_torch.chain.portable import TOKENS, empty_tags, portable
 
@@ -15,11 +15,10 @@ from crf_torch.chain.portable import TOKENS, empty_tags, portable
 def sample(chain: Chain, n: int, generator: torch.Generator | None = None) -> Tensor:
     """[n, *token shape]: -100 where masked, and throughout a sequence that has no path."""
     chain = checked(chain)
-    if not isinstance(n, torch.SymInt):
-        try:
-            n = operator.index(n)
-        except TypeError:
-            raise TypeError(f"n must be an integer, got {type(n).__name__}") from None
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an integer, got {type(n).__name__}")
+    if not isinstance(n, int | torch.SymInt):
+        n = operator.index(n)
     if n < 0:
         raise ValueError(f"n must not be negative, got {n}")
     device = chain.emissions.device
@@ -39,4 +38,5 @@ def sample(chain: Chain, n: int, generator: torch.Generator | None = None) -> Te
 def paths_at(chain: Chain, uniforms: Tensor) -> Tensor:
     """The paths that these numbers in [0, 1) choose, one number for each token of each sample."""
     scores = [None if each is None else each.detach() for each in chain.scores]
-    return posterior_reference.sample(Chain._make((*scores, *chain[4:])), uniforms)
+    chain = Chain._make((*scores, *chain[4:]))
+    return posterior.evaluate("sample", posterior_reference.sample, chain, uniforms)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from crf_torch.chain import modes, posterior_reference
+from crf_torch.chain import modes, posterior, posterior_reference
 from crf_torch.chain.inputs import IGNORED_TAG, Chain, check_tag_range, checked, checked_tags
 from crf_torch.chain.portable import TOKENS, portable
 
@@ -14,7 +14,8 @@ def span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
     """[S]: log P(the live positions in [begin, end) carry `tags`), for spans [S, 3] of
     (sequence, begin, end).
 
-    A tag of -100 masks its position, in a span or not. Other tags matter only inside spans.
+    A tag of -100 masks its position, in a span or not. Other tags matter only inside spans. A
+    span or tag out of range raises on the CPU, and gives NaN elsewhere.
     """
     chain = checked(chain)
     return _span_log_probability(chain, checked_tags(chain, tags), _checked_spans(chain, spans))
@@ -27,9 +28,19 @@ def span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
     [TOKENS, None],
 )
 def _span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
-    if tags.is_cpu and not modes.is_transformed():
+    reference = posterior_reference.span_log_probability
+    if chain.sequences == 0:
+        values = reference(chain, tags, spans)
+    else:
+        values = posterior.evaluate("spans", reference, chain, tags, spans, derived=_derived)
+    if values.is_cpu and not modes.is_mapped() and values.isnan().any():
         _check_contents(chain, tags, spans)
-    return posterior_reference.span_log_probability(chain, tags, spans)
+    return values
+
+
+def _derived(chain: Chain, tags: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
+    """For the kernels: the spans' order by sequence, and the transitions of the reversed chain."""
+    return spans[:, 0].argsort(stable=True), chain.transitions.mT
 
 
 def _checked_spans(chain: Chain, spans: Tensor) -> Tensor:
@@ -50,7 +61,7 @@ def _checked_spans(chain: Chain, spans: Tensor) -> Tensor:
 
 
 def _check_contents(chain: Chain, tags: Tensor, spans: Tensor) -> None:
-    """The checks that the CPU kernels make, for the reference."""
+    """Raises if a NaN comes from a bad span or tag, and not from a score."""
     misplaced = posterior_reference.misplaced_spans(chain, spans)
     if misplaced.any():
         index = int(misplaced.nonzero()[0])

@@ -1,0 +1,99 @@
+// On the CPU, the team that works through a sequence is one thread, and its lanes are a vector's.
+//
+// The recursions of this library are written once, in these names. cuda/team.h gives the same
+// names for a block of threads. One of the two is included before any other header of the library.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/layout.h"
+#include "core/simd.h"
+
+#define CRF_TEAM CRF_INLINE
+#define CRF_TEAM_LOOP __attribute__((noinline, flatten))
+
+namespace crf::posterior::team {
+
+using V = simd::Vector<double>;  // neighbouring labels
+inline constexpr int kStep = simd::kLanes<double>;
+
+using simd::exp, simd::load, simd::max, simd::store;
+
+CRF_TEAM V splat(double value) { return simd::broadcast(value); }
+CRF_TEAM bool all_equal(V a, V b) { return simd::equal_lanes(a, b) == (1u << kStep) - 1; }
+
+// log(x) for x that is normal, 0 or NaN. x = 2^n m with m within a factor sqrt(2) of 1, and
+// log(m) = 2 atanh(s) with s = (m - 1) / (m + 1), whose series is short.
+CRF_TEAM V log(V x) {
+  using Bits = simd::Vector<uint64_t>;
+  constexpr auto kOne = std::bit_cast<uint64_t>(1.0);
+  constexpr auto kLeast = std::bit_cast<uint64_t>(std::numbers::sqrt2 / 2);
+  const Bits exponent = (Bits(x) + (kOne - kLeast)) >> 52;
+  const V n = V(exponent | std::bit_cast<uint64_t>(0x1p52)) - (0x1p52 + 1023);
+  const V m = V(Bits(x) + kOne - (exponent << 52));
+  const V s = (m - 1) / (m + 1), z = s * s, z2 = z * z, z4 = z2 * z2;
+  const auto terms = [&](int k) CRF_INLINE_LAMBDA { return 2.0 / k + z * (2.0 / (k + 2)); };
+  const V series = (terms(1) + z2 * terms(5)) + z4 * ((terms(9) + z2 * terms(13)) + z4 * terms(17));
+  return x > 0 ? s * series + n * std::numbers::ln2 : x - double(INFINITY);
+}
+
+// The scores at column j of a row that has no padding; -inf past its end.
+template <class Scalar>
+CRF_TEAM V load_scores(const Scalar* row, int j, int labels) {
+  using Narrow = simd::VectorOf<Scalar, kStep * sizeof(Scalar)>;
+  if (labels - j >= kStep) {
+    return __builtin_convertvector(*reinterpret_cast<const Narrow::Unaligned*>(row + j), V);
+  }
+  const auto whole = simd::load_first(row + j, labels - j, Scalar(-INFINITY));
+  typename Narrow::Type scores;
+  __builtin_memcpy(&scores, &whole, sizeof scores);
+  return __builtin_convertvector(scores, V);
+}
+
+template <class Scalar>
+CRF_TEAM void store_scores(Scalar* row, int j, int labels, V values) {
+  using Narrow = simd::VectorOf<Scalar, kStep * sizeof(Scalar)>;
+  const auto narrow = __builtin_convertvector(values, typename Narrow::Type);
+  if (labels - j >= kStep) {
+    *reinterpret_cast<Narrow::Unaligned*>(row + j) = narrow;
+    return;
+  }
+  simd::Vector<Scalar> whole{};
+  for (int lane = 0; lane < kStep; ++lane) whole[lane] = narrow[lane];
+  simd::store_first(row + j, labels - j, whole);
+}
+
+// What one member has written, the others may read after this.
+CRF_TEAM void sync() {}
+CRF_TEAM bool leads() { return true; }
+
+// The team shares out the columns of a row. A member always gets the same ones.
+template <class Visit>
+CRF_TEAM void columns(int labels, const Visit& visit) {
+  for (int j = 0; j < labels; j += kStep) visit(j);
+}
+CRF_TEAM double max_of_columns(V value) { return simd::max_across(value)[0]; }
+CRF_TEAM double sum_of_columns(V value) { return simd::sum_across(value)[0]; }
+
+// The team shares out the items of [begin, end). A member always gets the same ones.
+template <class Visit>
+CRF_TEAM void items(int64_t begin, int64_t end, const Visit& visit) {
+  for (int64_t n = begin; n < end; ++n) visit(n);
+}
+
+// The team shares out rows among groups of its members, and a group shares out its row's columns.
+template <class Visit>
+CRF_TEAM void rows(int64_t count, const Visit& visit) {
+  items(0, count, visit);
+}
+template <class Visit>
+CRF_TEAM void along_row(int labels, const Visit& visit) {
+  columns(labels, visit);
+}
+CRF_TEAM double max_of_row(V value) { return max_of_columns(value); }
+CRF_TEAM double sum_of_row(V value) { return sum_of_columns(value); }
+CRF_TEAM bool leads_row() { return true; }
+
+}  // namespace crf::posterior::team

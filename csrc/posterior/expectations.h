@@ -1,0 +1,157 @@
+// The mean of a sum of terms f_t[y_{t-1}, y_t] along the path, and its gradient with f held fixed.
+//
+//   behind_t[j] = sum_i q_t[i, j] (behind_{t-1}[i] + f_t[i, j])       the mean so far, given j
+//   edges_t[i, j] = q_t[i, j] states_t[j] + pairs_t[i, j] (behind_{t-1}[i] + f_t[i, j] -
+//   behind_t[j]) states_{t-1}[i] = sum_j edges_t[i, j]                             the gradients
+//
+// With f = -log q the mean is the entropy, as a sum of terms that are not negative: nothing large
+// cancels, as it does in log Z less the mean score. With an upstream gradient as f, this is the
+// backward of the pair marginals. A term counts only where it has some probability.
+#pragma once
+
+#include "posterior/gradients.h"
+
+namespace crf::posterior {
+
+// Terms are f[i, j] = edge(i, j) + column(j), and one more for the last label.
+struct Surprisals {
+  template <class Scalar>
+  CRF_TEAM V edge(const Step<Scalar>& step, int64_t i, int j) const {
+    return -step.log_share(i, j);
+  }
+  CRF_TEAM V column(V total) const { return team::log(total); }
+  CRF_TEAM V last(V log, double mass) const { return std::log(mass) - log; }
+};
+
+template <class Scalar>
+struct GivenTerms {
+  const Scalar* terms;  // [steps, labels, labels]
+
+  CRF_TEAM V edge(const Step<Scalar>& step, int64_t i, int j) const {
+    return team::load_scores(terms + (step.index * step.labels + i) * step.labels, j, step.labels);
+  }
+  CRF_TEAM V column(V) const { return V{}; }
+  CRF_TEAM V last(V, double) const { return V{}; }
+};
+
+// After a filter that found a path.
+template <class Scalar, class Terms>
+struct Expectation {
+  static constexpr int kRows = Filter<Scalar>::kRows + 1;
+
+  const Filter<Scalar>& filter;
+  double mass;
+  Terms terms;
+
+  CRF_TEAM_LOOP double mean() const {
+    const int labels = filter.labels;
+    team::columns(labels, [&](int j) { team::store(behind(0) + j, V{}); });
+    for (int64_t t = 1; t <= filter.last; ++t) {
+      const Step<Scalar> step = filter.step_into(t);
+      const double* const before = behind(t - 1);
+      team::sync();
+      team::columns(labels, [&](int j) {
+        V sum{};
+        for (int i = 0; i < labels; ++i) {
+          const V share = step.share(i, j);
+          sum += share > 0 ? share * (before[i] + terms.edge(step, i, j)) : V{};
+        }
+        team::store(behind(t) + j,
+                    step.per_share(sum, j) + terms.column(team::load(step.totals + j)));
+      });
+    }
+    V sum{};
+    team::columns(labels, [&](int j) { sum += excess_at_end(j, 0); });
+    return team::sum_of_columns(sum);
+  }
+
+  CRF_TEAM_LOOP void add_gradients(double weight, const Sums& sums) const {
+    const int labels = filter.labels;
+    const double centre = mean();
+    double *const marginals = filter.team_row(0), *const marginal_flow = filter.team_row(1);
+    double *const states = filter.team_row(2), *const state_flow = filter.team_row(3);
+    team::columns(labels, [&](int j) {
+      team::store(marginals + j, team::load(filter.masses(filter.last) + j) / mass);
+      team::store(states + j, excess_at_end(j, centre));
+    });
+    for (int64_t t = filter.last;; --t) {
+      double* const out = state_sums(sums, filter, t);
+      team::columns(labels, [&](int j) { add(out + j, weight * team::load(states + j)); });
+      if (t == 0) break;
+
+      const Step<Scalar> step = filter.step_into(t);
+      const double* const before = behind(t - 1);
+      double* const edges = edge_sums(sums, filter, step.index);
+      team::columns(labels, [&](int j) {
+        const V flow = step.per_share(team::load(marginals + j), j);
+        const V rest = terms.column(team::load(step.totals + j)) - team::load(behind(t) + j);
+        team::store(marginal_flow + j, flow);
+        team::store(state_flow + j, step.per_share(team::load(states + j), j) + flow * rest);
+      });
+      team::sync();
+      team::rows(labels, [&](int64_t i) {
+        V pair_sum{}, edge_sum{};
+        team::along_row(labels, [&](int j) {
+          const V share = step.share(i, j), pair = share * team::load(marginal_flow + j);
+          const V own = pair * (before[i] + terms.edge(step, i, j));
+          const V edge = pair > 0 ? own + share * team::load(state_flow + j) : V{};
+          add(edges + i * filter.width + j, weight * edge);
+          pair_sum += pair, edge_sum += edge;
+        });
+        const double marginal = team::sum_of_row(pair_sum), state = team::sum_of_row(edge_sum);
+        if (team::leads_row()) marginals[i] = marginal, states[i] = state;
+      });
+      team::sync();
+    }
+    copy_boundaries(sums, filter);
+  }
+
+  CRF_TEAM double* behind(int64_t t) const { return filter.memory_after() + t * filter.width; }
+
+  // p(y_last = j) times how far the mean given j lies above `centre`.
+  CRF_TEAM V excess_at_end(int j, double centre) const {
+    const V probability = team::load(filter.masses(filter.last) + j) / mass;
+    const V term = terms.last(team::load(filter.logs(filter.last) + j), mass);
+    const V excess = team::load(behind(filter.last) + j) + term - centre;
+    return probability > 0 ? probability * excess : V{};
+  }
+};
+
+template <class Scalar>
+struct Entropies {
+  static constexpr int kRows = Expectation<Scalar, Surprisals>::kRows, kNotes = 0;
+
+  Model<Scalar> model;
+  Scalar* values;  // [sequences]
+
+  int64_t parallelism() const { return 1; }
+
+  CRF_TEAM void run(const Sequence& sequence) const {
+    const Filter<Scalar> filter(model, sequence, sequence.memory);
+    const double mass = sequence.length ? filter.run() : sequence.sound ? 0 : NAN;
+    const double value = mass > 0 ? Expectation<Scalar, Surprisals>{filter, mass, {}}.mean() : mass;
+    if (team::leads()) values[sequence.index] = Scalar(value < 0 ? 0 : value);
+  }
+};
+
+template <class Scalar, class Terms>
+struct ExpectationGradients {
+  static constexpr int kRows = Expectation<Scalar, Terms>::kRows, kNotes = 0;
+
+  Model<Scalar> model;
+  Terms terms;
+  const Scalar* weights;  // [sequences], optional
+  Sums sums;
+
+  int64_t parallelism() const { return 8 * model.problem.labels; }
+
+  CRF_TEAM void run(const Sequence& sequence) const {
+    if (sequence.length == 0) return;
+    const Filter<Scalar> filter(model, sequence, sequence.memory);
+    const double mass = filter.run(), weight = weights ? weights[sequence.index] : 1;
+    if (mass > 0) Expectation<Scalar, Terms>{filter, mass, terms}.add_gradients(weight, sums);
+    if (mass != mass) spoil(sums, filter);
+  }
+};
+
+}  // namespace crf::posterior

@@ -1,0 +1,186 @@
+// The forward pass, which turns the posterior into a Markov chain that runs backwards:
+//
+//   p(y) = p(y_last) prod_t q_t[y_{t-1}, y_t]       q_t[i, j] = share_t[i, j] / total_t[j]
+//   share_t[i, j] = exp(log_{t-1}[i] + transitions[i, j] - peak_t[j])
+//   total_t[j] = sum_i share_t[i, j]
+//   log_t[j] = peak_t[j] + log total_t[j] + emissions_t[j], less its maximum;  mass_t = exp(log_t)
+//
+// All is in double. Any peak would do. With that of the column of shared transitions, a share is
+// mass_{t-1}[i] times a fixed exponential, and a step is a matrix product. Where that leaves a
+// total near underflow, the column takes its true peak, for that step alone. The logarithms are
+// carried along, so a label is never lost, however far it falls behind.
+#pragma once
+
+#include "posterior/task.h"
+
+namespace crf::posterior {
+
+// Underflow takes under 2^-1000 from a total. There is also room to divide by one this small.
+inline constexpr double kLeastTotal = 0x1p-600;
+
+template <class Value>
+CRF_TEAM Value finite_peak(Value peak) {
+  return peak == kNever ? Value{} : peak;
+}
+
+template <class Scalar>
+CRF_TEAM_LOOP void exponentiate(const Model<Scalar>& model) {
+  const int labels = model.problem.labels;
+  const Exponentials out = model.exponentials;
+  team::columns(labels, [&](int j) {
+    const auto scores = [&](int64_t i) {
+      return team::load_scores(model.problem.transitions + i * labels, j, labels);
+    };
+    V peak = team::splat(kNever);
+    for (int i = 0; i < labels; ++i) peak = team::max(scores(i), peak);
+    team::store(out.floors + j, peak == kNever ? V{} : team::splat(kLeastTotal));
+    team::store(out.peaks + j, peak = finite_peak(peak));
+    for (int64_t i = 0; i < labels; ++i) {
+      team::store(out.matrix + i * out.stride + j, team::exp(scores(i) - peak));
+    }
+  });
+}
+
+// The way from one live position into the next.
+template <class Scalar>
+struct Step {
+  int labels;
+  int64_t index;  // see step_index
+  const Scalar* transitions;
+  Exponentials exponentials;
+  const double *logs, *masses;  // of the position before
+  double *peaks, *totals;
+
+  CRF_TEAM V arriving(int64_t i, int j) const {
+    return team::load_scores(transitions + i * labels, j, labels) + logs[i];
+  }
+  CRF_TEAM bool is_product(int j) const {
+    return exponentials.matrix &&
+           team::all_equal(team::load(peaks + j), team::load(exponentials.peaks + j));
+  }
+  CRF_TEAM V product_share(int64_t i, int j) const {
+    return masses[i] * team::load(exponentials.matrix + i * exponentials.stride + j);
+  }
+  CRF_TEAM V log_share(int64_t i, int j) const { return arriving(i, j) - team::load(peaks + j); }
+  CRF_TEAM V share(int64_t i, int j) const {
+    return is_product(j) ? product_share(i, j) : team::exp(log_share(i, j));
+  }
+
+  // What a column's shares are multiplied by, to add up to `amount`.
+  CRF_TEAM V per_share(V amount, int j) const {
+    const V total = team::load(totals + j);
+    return total > 0 ? amount / total : V{};
+  }
+
+  // Finds the peak and the total. A label that its own `state` bars needs no precision.
+  CRF_TEAM V log_incoming(int j, V state) const {
+    if (exponentials.matrix) {
+      const V total = product_total(j);
+      const V floor = state > kNever ? team::load(exponentials.floors + j) : V{};
+      if (team::all_equal(team::max(floor, total), total)) {
+        return record(j, team::load(exponentials.peaks + j), total);
+      }
+    }
+    V peak = team::splat(kNever), total{};
+    for (int i = 0; i < labels; ++i) peak = team::max(arriving(i, j), peak);
+    peak = finite_peak(peak);
+    for (int i = 0; i < labels; ++i) total += team::exp(arriving(i, j) - peak);
+    return record(j, peak, total);
+  }
+
+ private:
+  CRF_TEAM V product_total(int j) const {
+    V a{}, b{}, c{}, d{};
+    int i = 0;
+    for (; i + 4 <= labels; i += 4) {
+      a += product_share(i, j), b += product_share(i + 1, j);
+      c += product_share(i + 2, j), d += product_share(i + 3, j);
+    }
+    for (; i < labels; ++i) a += product_share(i, j);
+    return a + (b + (c + d));
+  }
+
+  CRF_TEAM V record(int j, V peak, V total) const {
+    team::store(peaks + j, peak), team::store(totals + j, total);
+    return peak + team::log(total);
+  }
+};
+
+// A sequence that is not empty. Reversed, it is read from its end, and the model must have its
+// transitions transposed and its start and end swapped.
+template <class Scalar>
+class Filter {
+ public:
+  static constexpr int kRows = 4;
+
+  const Model<Scalar>& model;
+  const Sequence& sequence;
+  const int labels, width;
+  const int64_t last;
+
+  CRF_TEAM Filter(const Model<Scalar>& model, const Sequence& sequence, double* memory,
+                  bool reversed = false)
+      : model(model),
+        sequence(sequence),
+        labels(model.problem.labels),
+        width(padded(labels)),
+        last(sequence.length - 1),
+        memory_(memory),
+        reversed_(reversed) {}
+
+  CRF_TEAM int64_t token(int64_t t) const { return sequence.tokens[reversed_ ? last - t : t]; }
+  CRF_TEAM double* logs(int64_t t) const { return memory_ + t * kRows * width; }
+  CRF_TEAM double* masses(int64_t t) const { return logs(t) + width; }
+  CRF_TEAM double* peaks(int64_t t) const { return logs(t) + 2 * width; }
+  CRF_TEAM double* totals(int64_t t) const { return logs(t) + 3 * width; }
+  CRF_TEAM double* memory_after() const { return logs(last + 1); }
+  CRF_TEAM double* team_row(int n) const { return sequence.team_rows + n * width; }
+
+  CRF_TEAM Step<Scalar> step_into(int64_t t) const {
+    const auto& problem = model.problem;
+    const int64_t index = step_index(problem.layout, sequence.index, token(t - reversed_));
+    const Scalar* matrix = problem.transitions + problem.per_position * index * labels * labels;
+    return {labels,      index,         matrix,   model.exponentials,
+            logs(t - 1), masses(t - 1), peaks(t), totals(t)};
+  }
+
+  // Returns the sum of the last masses: 0 if there is no path, and NaN if a score is NaN or +inf.
+  CRF_TEAM_LOOP double run() const {
+    V sum{};  // 0, or NaN for good
+    for (int64_t t = 0; t <= last; ++t) {
+      const Step<Scalar> step = t ? step_into(t) : Step<Scalar>{};
+      V top = team::splat(kNever);
+      team::columns(labels, [&](int j) {
+        V score = state(t, j);
+        if (t) score += step.log_incoming(j, score);
+        team::store(logs(t) + j, score);
+        top = team::max(score, top);
+        sum = score < -kNever ? sum : team::splat(NAN);
+      });
+      const double shift = finite_peak(team::max_of_columns(top));
+      team::columns(labels, [&](int j) {
+        const V score = team::load(logs(t) + j) - shift;
+        team::store(logs(t) + j, score), team::store(masses(t) + j, team::exp(score));
+      });
+      team::sync();
+    }
+    team::columns(labels, [&](int j) { sum += team::load(masses(last) + j); });
+    return team::sum_of_columns(sum);
+  }
+
+ private:
+  // The emissions, with start and end where they apply.
+  CRF_TEAM V state(int64_t t, int j) const {
+    const auto& problem = model.problem;
+    const Scalar* row = static_cast<const Scalar*>(problem.emissions) + token(t) * labels;
+    V score = team::load_scores(row, j, labels);
+    if (t == 0 && problem.start) score += team::load_scores(problem.start, j, labels);
+    if (t == last && problem.end) score += team::load_scores(problem.end, j, labels);
+    return score;
+  }
+
+  double* const memory_;
+  const bool reversed_;
+};
+
+}  // namespace crf::posterior
