@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from crf_torch.data.corpus import Corpus
     from crf_torch.tagger.pipeline import Pipeline
 
+MAX_NBEST = 65536  # the chain's limit, which can't be imported without torch
+
 _format_option = click.option(
     "--format", metavar="NAME", help="Of FILE. It must be the model's, which is the default."
 )
@@ -26,20 +28,32 @@ _format_option = click.option(
 @click.command(short_help="Label the tokens of a file.")
 @click.argument("model", type=INPUT)
 @click.argument("file", type=INPUT)
+@click.option(
+    "--marginals", is_flag=True, help="Add each label's probability, as crf_test -v2 does."
+)
+@click.option(
+    "--nbest",
+    type=click.IntRange(1, MAX_NBEST),
+    metavar="N",
+    help="Print each sequence's N likeliest labellings, as crf_test -n does.",
+)
 @_format_option
 @encoding_option
 @device_option
 @threads_option
-def tag(**arguments: Any) -> None:
+def tag(marginals: bool, nbest: int | None, **arguments: Any) -> None:
     """Print FILE's cells and the label that MODEL predicts, between tabs.
 
     A column file has the columns of the training file, with or without the label. In an attribute
     file each line starts with a label, or with _ where that is unknown.
+
+    With --marginals or --nbest, a line that starts with # and has no tab comes before each
+    labelling. It gives the rank, from 0 and only with --nbest, and the probability.
     """
     pipeline, corpus = _load(**arguments)
-    from crf_torch.data.formats import FORMATS
+    from crf_torch.tagger.listing import listing
 
-    for text in FORMATS[pipeline.options.format].write(corpus.with_column(pipeline.tag(corpus))):
+    for text in listing(pipeline, corpus, nbest, marginals):
         write_result(text)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -125,11 +125,15 @@ class Corpus:
 
     def parts(self, tokens: int) -> list["Corpus"]:
         """Runs of whole sequences, of about this many tokens each."""
+        return list(self.each_part(tokens))
+
+    def each_part(self, tokens: int) -> Iterator["Corpus"]:
+        """The same, each made only when it is reached."""
         if self.tokens <= tokens:
-            return [self]
+            return iter([self])
         cuts = np.searchsorted(self.sequence_offsets, np.arange(0, self.tokens, tokens))
         runs = pairwise(np.unique([*cuts, self.sequences]))
-        return [self.select(np.arange(first, stop)) for first, stop in runs]
+        return (self.select(np.arange(first, stop)) for first, stop in runs)
 
     def select(self, sequences: ArrayLike) -> "Corpus":
         """These sequences, in this order."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from math import inf
 from numbers import Real
 from operator import index
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crf_torch.chain import inference
+from crf_torch.chain import entropy, inference, nbest, pairs, partial, sampling
 from crf_torch.chain.breaks import check_gold
 from crf_torch.chain.constraints import Constraints, biases, check_constraints
 from crf_torch.chain.inputs import Chain, Paths
 from crf_torch.chain.modes import is_plain
+from crf_torch.chain.spans import span_log_probability
 from crf_torch.data.batch import SparseBatch, check_is_batch, checked_labels, describe
 from crf_torch.models import sizes
 from crf_torch.models.structure import choose_structure
@@ -26,7 +28,7 @@ from crf_torch.sparse.runs import runs_of
 # What the state_dict of a model with a pattern holds besides its weights.
 _STRUCTURE = ("weight_offsets", "weight_columns", "transition_pattern")
 # What that of a model with constraints holds of them.
-_ALLOWED = ("allowed_transitions", "allowed_start", "allowed_end")
+_CONSTRAINTS = ("allowed_transitions", "allowed_start", "allowed_end")
 
 
 class SparseCRF(nn.Module):
@@ -42,6 +44,7 @@ class SparseCRF(nn.Module):
     transitions that occur there; the others score 0. With either, `weight` is a vector.
 
     Every method keeps to `constraints`. A transition that they bar is no weight, and stays finite.
+    The keyword `allowed`, bool [N, K], leaves only the paths whose labels are all True in it.
 
     Results for tokens are packed like the batch; `batch.split` cuts them into sequences. A label
     of -100 removes its token.
@@ -84,19 +87,19 @@ class SparseCRF(nn.Module):
     ) -> SparseCRF:
         """A copy of the model that gave `state_dict`, with its shape, dtype and device."""
         has_pattern = any(name in state_dict for name in _STRUCTURE)
-        is_constrained = any(name in state_dict for name in _ALLOWED)
+        is_constrained = any(name in state_dict for name in _CONSTRAINTS)
         for name in (
             "weight",
             "transitions",
             *_STRUCTURE * has_pattern,
-            *_ALLOWED * is_constrained,
+            *_CONSTRAINTS * is_constrained,
         ):
             if not isinstance(state_dict.get(name), Tensor):
                 raise ValueError(f"this is no state_dict of a SparseCRF: it has no tensor {name!r}")
         weight = state_dict["weight"]
         if not weight.is_floating_point() or weight.dim() != (1 if has_pattern else 2):
             raise ValueError(f"this is no state_dict of a SparseCRF: weight is {describe(weight)}")
-        constraints = Constraints(*map(state_dict.get, _ALLOWED)) if is_constrained else None
+        constraints = Constraints(*map(state_dict.get, _CONSTRAINTS)) if is_constrained else None
         if has_pattern:
             offsets, columns, mask = (state_dict[name].clone() for name in _STRUCTURE)
             pattern = Pattern(offsets, columns, mask.shape[0] if mask.dim() else 1)
@@ -223,24 +226,74 @@ class SparseCRF(nn.Module):
         """Each token's score for each label, from its state weights: [N, K]."""
         return self._scores(batch)[0]
 
-    def log_partition(self, batch: SparseBatch) -> Tensor:
+    def partial_log_likelihood(
+        self, batch: SparseBatch, allowed: Tensor, reduction: str = "sum"
+    ) -> Tensor:
+        """The log-probability of all the paths that keep to `allowed`, reduced as by `forward`."""
+        return partial.partial_log_likelihood(self._chain(batch), allowed, reduction)
+
+    def log_partition(self, batch: SparseBatch, *, allowed: Tensor | None = None) -> Tensor:
         """log Z of each sequence: [B]."""
-        return _joined([*map(inference.log_partition, self._chains(batch))])
+        return _joined([*map(inference.log_partition, self._chains(batch, allowed))])
 
-    def marginals(self, batch: SparseBatch) -> Tensor:
+    def marginals(self, batch: SparseBatch, *, allowed: Tensor | None = None) -> Tensor:
         """Each token's probability of each label: [N, K]."""
-        return _joined([*map(inference.marginals, self._chains(batch))])
+        return _joined([*map(inference.marginals, self._chains(batch, allowed))])
 
-    def viterbi(self, batch: SparseBatch) -> Paths:
+    def pair_marginals(self, batch: SparseBatch, *, allowed: Tensor | None = None) -> Tensor:
+        """[N, from, to]: the joint of each token's label and the one before; 0 at a first token."""
+        return pairs.pair_marginals(self._chain(batch, allowed))
+
+    def span_log_probability(
+        self, batch: SparseBatch, labels: Tensor, spans: Tensor, *, allowed: Tensor | None = None
+    ) -> Tensor:
+        """[S]: the log-probability that each span has its `labels` [N], whatever lies outside it.
+
+        `spans` is [S, 3]: a sequence, a first position in it, and the position after the last.
+        """
+        chain = self._chain(batch, allowed)
+        return span_log_probability(chain, checked_labels(batch, labels), spans)
+
+    def entropy(self, batch: SparseBatch, *, allowed: Tensor | None = None) -> Tensor:
+        """The entropy of each sequence's distribution over paths, in nats: [B]."""
+        return _joined([*map(entropy.entropy, self._chains(batch, allowed))])
+
+    def viterbi(self, batch: SparseBatch, *, allowed: Tensor | None = None) -> Paths:
         """The best labels [N], and each sequence's unnormalised score [B]."""
-        paths = [*map(inference.viterbi, self._chains(batch))]
-        return Paths(_joined([p.tags for p in paths]), _joined([p.scores for p in paths]))
+        return _joined_paths([*map(inference.viterbi, self._chains(batch, allowed))])
 
     @torch.no_grad()
-    def decode(self, batch: SparseBatch) -> list[list[int]]:
-        """The best labels, as one list for each sequence."""
-        tags, bounds = self.viterbi(batch).tags.tolist(), batch.sequence_offsets.tolist()
+    def decode(self, batch: SparseBatch, *, allowed: Tensor | None = None) -> list[list[int]]:
+        """The best labels, as one list for each sequence. It raises if the rules leave none."""
+        paths = self.viterbi(batch, allowed=allowed)
+        has_rules = allowed is not None or self._constraints is not None
+        if has_rules and len(blocked := paths.scores.isneginf().nonzero()):
+            raise ValueError(
+                f"sequence {int(blocked[0])} has no path that keeps to the constraints and the "
+                "allowed labels; viterbi gives such a sequence a score of -inf instead of raising"
+            )
+        tags, bounds = paths.tags.tolist(), batch.sequence_offsets.tolist()
         return [tags[begin:end] for begin, end in zip(bounds, bounds[1:], strict=False)]
+
+    def topk(self, batch: SparseBatch, k: int, *, allowed: Tensor | None = None) -> Paths:
+        """The k best paths, best first: labels [k, N] and unnormalised scores [k, B].
+
+        Past a sequence's last path, scores are -inf and labels are -100.
+        """
+        return _joined_paths([nbest.topk(chain, k) for chain in self._chains(batch, allowed)])
+
+    @torch.no_grad()
+    def sample(
+        self,
+        batch: SparseBatch,
+        n: int,
+        *,
+        generator: torch.Generator | None = None,
+        allowed: Tensor | None = None,
+    ) -> Tensor:
+        """The labels [n, N] of n independent paths."""
+        # Not in runs: their sizes follow the thread count, and so would the draws.
+        return sampling.sample(self._chain(batch, allowed), n, generator)
 
     def _likelihood(
         self, batch: SparseBatch, labels: Tensor, reduction: str, negate: bool
@@ -249,16 +302,22 @@ class SparseCRF(nn.Module):
         value = inference.log_likelihood(chain, labels, reduction, negate=negate)
         return check_gold(value, chain, labels, self._constraints, validate=False)
 
-    def _chains(self, batch: SparseBatch) -> Iterator[Chain]:
+    def _chains(self, batch: SparseBatch, allowed: Tensor | None = None) -> Iterator[Chain]:
         """The batch in runs of sequences, where no derivative would keep their edge scores."""
         learns = self.weight.requires_grad or self.transitions.requires_grad
         if not self._has_edges or (learns and torch.is_grad_enabled()) or not is_plain():
-            return iter([self._chain(batch)])
-        self._check(batch)
-        bytes_a_token = self.num_labels**2 * self.weight.dtype.itemsize
-        return map(self._chain, runs_of(batch, self.num_attributes, bytes_a_token))
+            return iter([self._chain(batch, allowed)])
+        return self._runs(batch, allowed)
 
-    def _chain(self, batch: SparseBatch) -> Chain:
+    def _runs(self, batch: SparseBatch, allowed: Tensor | None) -> Iterator[Chain]:
+        self._check(batch, allowed)
+        bytes_a_token = self.num_labels**2 * self.weight.dtype.itemsize
+        end = 0
+        for run in runs_of(batch, self.num_attributes, bytes_a_token):
+            begin, end = end, end + run.num_tokens
+            yield self._chain(run, None if allowed is None else allowed[begin:end])
+
+    def _chain(self, batch: SparseBatch, allowed: Tensor | None = None) -> Chain:
         transitions, mask = self.transitions, self.transition_pattern
         if mask is not None and "transitions" not in self._buffers:
             # A finite entry that is no weight has no gradient, so it must have no effect either.
@@ -271,6 +330,9 @@ class SparseCRF(nn.Module):
             emissions, transitions = self._scores(batch, transitions)
         else:
             (emissions,) = self._scores(batch)
+        if allowed is not None:
+            self._check(batch, allowed)
+            emissions = emissions.where(allowed, -inf)
         return Chain(emissions, transitions, start, end, offsets=batch.sequence_offsets)
 
     def _scores(self, batch: SparseBatch, *transitions: Tensor) -> tuple[Tensor, ...]:
@@ -284,34 +346,46 @@ class SparseCRF(nn.Module):
             design, weight = narrowed(design, weight)
         return design.scores(weight, *transitions)
 
-    def _check(self, batch: SparseBatch) -> None:
+    def _check(self, batch: SparseBatch, allowed: Tensor | None = None) -> None:
         check_is_batch(batch)
         if batch.device != self.weight.device:
             raise ValueError(
                 f"the batch is on {batch.device}, but the weights are on {self.weight.device}"
             )
+        if allowed is None:
+            return
+        if not isinstance(allowed, Tensor):
+            raise TypeError(f"allowed must be a tensor, got {type(allowed).__name__}")
+        shape = (batch.num_tokens, self.num_labels)
+        if (allowed.dtype, allowed.shape, allowed.device) != (torch.bool, shape, batch.device):
+            raise ValueError(
+                f"allowed must be torch.bool of shape {shape} on {batch.device}, with a row for "
+                f"each token, got {describe(allowed)} on {allowed.device}"
+            )
 
-    def _allowed(self) -> dict[str, Tensor]:
+    def _constraint_flags(self) -> dict[str, Tensor]:
         """These are no buffers, so that the meta device and `to_empty` can't wipe them."""
         if (rules := self._constraints) is None:
             return {}
-        return dict(zip(_ALLOWED, (rules.transitions, rules.start, rules.end), strict=True))
+        return dict(zip(_CONSTRAINTS, (rules.transitions, rules.start, rules.end), strict=True))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        destination.update({prefix + name: flags for name, flags in self._allowed().items()})
+        destination.update(
+            {prefix + name: flags for name, flags in self._constraint_flags().items()}
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Weights mean nothing under another pattern, and have not learnt what constraints bar."""
-        structure = {**self._buffers, **self._allowed()}
-        for name in (*_STRUCTURE, *_ALLOWED):
+        structure = {**self._buffers, **self._constraint_flags()}
+        for name in (*_STRUCTURE, *_CONSTRAINTS):
             own, given = structure.get(name), state_dict.get(prefix + name)
             if given is None:
                 continue
             if own is not None and own.is_meta:
                 problem = "is on the meta device, which has lost which weights exist"
             elif own is None or not _equal(own, given):
-                what = "constraints" if name in _ALLOWED else "edge or observed weights"
+                what = "constraints" if name in _CONSTRAINTS else "edge or observed weights"
                 problem = f"differs: the saved model has other {what}"
             else:
                 continue
@@ -320,7 +394,7 @@ class SparseCRF(nn.Module):
                 f"{prefix}{name} {problem}; SparseCRF.from_state_dict makes a model to match"
             )
             return
-        for name in _ALLOWED:
+        for name in _CONSTRAINTS:
             state_dict.pop(prefix + name, None)  # PyTorch passes a copy
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -330,5 +404,9 @@ def _equal(own: Any, given: Any) -> bool:
     return is_alike and torch.equal(own, given.to(own.device))
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _joined_paths(parts: list[Paths]) -> Paths:
+    return Paths(_joined([p.tags for p in parts], -1), _joined([p.scores for p in parts], -1))

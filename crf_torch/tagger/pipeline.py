@@ -38,11 +38,15 @@ class Pipeline:
     def tag(self, corpus: Corpus) -> Column:
         if corpus.tokens == 0:
             return Column(self.labels, np.empty(0, dtype=np.int32))
+        self.check(corpus)
+        return self.decode(map(self.index, corpus.each_part(self.tokens_a_part)))
+
+    def check(self, corpus: Corpus) -> None:
+        """That a corpus with tokens is laid out as the training data was."""
         if self.template is None:
             self._check_first_cells(corpus)
         else:
             self._check_columns(corpus, self.template.columns)
-        return self.decode(map(self.index, self.parts(corpus)))
 
     def evaluate(self, corpus: Corpus) -> Scores:
         scorer = self.scorer(corpus)
@@ -62,11 +66,15 @@ class Pipeline:
         return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels)
 
     def parts(self, corpus: Corpus) -> list[Corpus]:
+        return corpus.parts(self.tokens_a_part)
+
+    @property
+    def tokens_a_part(self) -> int:
         scores, pattern = len(self.labels), self.crf._pattern
         if pattern is not None and pattern.has_edges:
             scores += len(self.labels) ** 2
         attributes = 0 if self.template is None else len(self.template.rules)
-        return corpus.parts(1 + _PART_SIZE // (scores + attributes))
+        return 1 + _PART_SIZE // (scores + attributes)
 
     def index(self, corpus: Corpus) -> SparseBatch:
         """The corpus's attributes, on the model's device."""
@@ -103,7 +111,7 @@ class Pipeline:
             warnings.warn(
                 f"{corpus.name}: the lines seem to start with an attribute, but the first cell is "
                 "taken as the label; where the label is unknown, start the line with _",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _check_columns(self, corpus: Corpus, fewest: int) -> None:
@@ -119,7 +127,7 @@ class Pipeline:
                 f"{corpus.name}: the last column looks like labels, but is taken as a feature, "
                 f"because the model was trained on {count_columns(self.columns)} and a label; "
                 "check that no column is missing",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _ends_in_labels(self, corpus: Corpus) -> bool:

@@ -19,6 +19,7 @@ from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.output import check_output
 from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.rankings import Labelling, labellings, named_marginals
 from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.scoring import Scores
 from crf_torch.training.settings import OPTION_NAMES
@@ -151,6 +152,17 @@ class Tagger:
         """The best labels for each sequence. A label column in the data is ignored."""
         pipeline, corpus = self._model_and_corpus(data, None, encoding)
         return corpus.split(pipeline.tag(corpus).cells())
+
+    def marginals(self, data: Data, *, encoding: str = "utf-8") -> list[list[dict[str, float]]]:
+        """For each token of each sequence, the probability of every label."""
+        return named_marginals(*self._model_and_corpus(data, None, encoding))
+
+    def nbest(self, data: Data, n: int, *, encoding: str = "utf-8") -> list[list[Labelling]]:
+        """Each sequence's `n` likeliest labellings, best first, or all if it has fewer.
+
+        A labelling has `labels`, `probability` and `log_probability`.
+        """
+        return labellings(*self._model_and_corpus(data, None, encoding), n)
 
     def evaluate(
         self, data: Data, labels: Labels | None = None, *, encoding: str = "utf-8"

@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 from crf_torch import Tagger
+from crf_torch.chain.nbest import MAX_PATHS
 from crf_torch.cli import main
 from crf_torch.data.presets import PRESETS
 from crf_torch.tagger.options import CHOICES
@@ -123,6 +125,42 @@ def test_tag_prints_the_columns_and_the_label(run):
     result = run("tag model - --encoding cp1252", "é  NEW\r\n".encode("cp1252"))
     assert result.stdout == f"é\tNEW\t{c}\n\n"
     assert run("tag model -", "").stdout == ""
+
+
+def test_tag_gives_marginals_and_n_best_in_the_layout_of_crfpp(run):
+    plain, data = run("tag model test.txt").stdout, Path("test.txt").read_bytes()
+    both = run("tag model - --nbest 2 --marginals", data).stdout
+    blocks = [block.split("\n", 1) for block in both.split("\n\n")[:-1]]
+    assert [header[:4] for header, _ in blocks] == ["# 0 ", "# 1 "] * 30
+    best = "".join(f"# {header[4:]}\n{lines}\n\n" for header, lines in blocks[::2])
+    assert run("tag model test.txt --marginals").stdout == best
+    assert re.sub(r"(?m)^# .*\n|/[01]\.\d{6}\t.*", "", best) == plain
+    assert run("tag model test.txt --nbest 2").stdout == re.sub(r"/[01]\.\d{6}\t.*", "", both)
+
+
+def test_tag_takes_empty_input_and_refuses_an_absurd_n(run):
+    result = run(f"tag model - --marginals --nbest {MAX_PATHS}", "\n")
+    assert (result.exit_code, result.output) == (0, "")
+    for n in (0, MAX_PATHS + 1):
+        result = run(f"tag model test.txt --nbest {n}")
+        assert result.exit_code == 2 and f"1<=x<={MAX_PATHS}" in result.stderr
+
+
+def test_n_best_lines_of_an_attribute_file_start_as_the_plain_ones_do(run):
+    run("train - -o bags --format attributes", "X a b\nY\n")
+    assert re.fullmatch(
+        r"# 0 0\.\d{6}\n_\ta\tb\tX\n\n# 1 0\.\d{6}\n_\ta\tb\tY\n\n",
+        run("tag bags - --nbest 5", "_ a b\n").stdout,
+    )
+
+
+def test_train_takes_constraints_and_names_the_line_that_breaks_them(run):
+    assert "labels under BIO" in run("train train.txt -o new --constraints bio").stderr
+    assert Tagger.load("new").constraints == "BIO"
+    Path("iob1.txt").write_text("in O\nOslo I-LOC\n")
+    result = run("train iob1.txt -o new --constraints BIO")
+    assert result.exit_code == 1
+    assert re.fullmatch(r"error: iob1.txt, line 2: .*'O' -> 'I-LOC' .* IOB1\n", result.stderr)
 
 
 def test_a_pipe_gets_control_characters_unchanged(run):

@@ -15,7 +15,7 @@ from tests.tagger.weights import named_weights
 
 STATES, EDGES = "U:%x[0,0]\nB\n", "U:%x[0,0]\nB1:%x[0,0]\nB\n"
 # Well-formed labellings of one type, as patterns over their prefixes.
-GRAMMARS = {"BIO": "(O|BI*)*", "IOB1": "(O|I[IB]*)*", "BIOES": "(O|S|BI*E)*"}
+GRAMMARS = {"BIO": "(O|BI*)*", "IOB1": "(O|I[IB]*)*", "BIOES": "(O|S|BI*E)*", None: ".*"}
 DATA = {
     "BIO": ["a/B b/I c/O", "c/O a/B", "a/B a/B b/I", "c/O"],
     "IOB1": ["a/I b/B c/O", "c/O a/I a/I", "c/O"],
