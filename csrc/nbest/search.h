@@ -118,7 +118,7 @@ class Frontier {
     const Fork last = waiting_[--size_];
     int hole = 0;
     for (int child = 1; child < size_; child = 2 * hole + 1) {
-      child += child + 1 < size_ && precedes(waiting_[child + 1], waiting_[child]);
+      if (child + 1 < size_) child += precedes(waiting_[child + 1], waiting_[child]);
       if (!precedes(waiting_[child], last)) break;
       waiting_[hole] = waiting_[child];
       hole = child;
@@ -128,19 +128,24 @@ class Frontier {
   }
 
  private:
+  CRF_HOST_DEVICE bool precedes(const Fork& a, const Fork& b) const {
+    if (a.score == b.score) [[unlikely]] {
+      return has_lower_labels(a, b);
+    }
+    return a.score > b.score;
+  }
+
   // Two paths agree back to the later of the forks by which they left their common base.
-  CRF_HOST_DEVICE bool precedes(const Fork& first, const Fork& second) const {
-    if (first.score != second.score) return first.score > second.score;
-    const Fork *a = &first, *b = &second;
-    while (a->base != b->base) {
-      if (a->base > b->base) {
-        a = taken_ + a->base;
+  CRF_HOST_DEVICE bool has_lower_labels(Fork a, Fork b) const {
+    while (a.base != b.base) {
+      if (a.base > b.base) {
+        a = taken_[a.base];
       } else {
-        b = taken_ + b->base;
+        b = taken_[b.base];
       }
     }
-    if (a->position == b->position) return a->label < b->label;
-    return a->position > b->position ? a->label < a->base_label : b->base_label < b->label;
+    if (a.position == b.position) return a.label < b.label;
+    return a.position > b.position ? a.label < a.base_label : b.base_label < b.label;
   }
 
   Fork *taken_, *waiting_;

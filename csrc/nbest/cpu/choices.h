@@ -26,8 +26,8 @@ CRF_INLINE Choice<Scalar> best_label(Width<Scalar, Fixed> width, const Worth& wo
   return {};
 }
 
-// The first label that follows `own`.
-template <class Scalar, int Fixed, class Worth>
+// The first label that follows `own`. If that is the first of all, any other follows it.
+template <bool OwnIsFirst, class Scalar, int Fixed, class Worth>
 CRF_INLINE Choice<Scalar> label_after(Choice<Scalar> own, Width<Scalar, Fixed> width,
                                       const Worth& worth) {
   using Index = std::make_signed_t<simd::Bits<Scalar>>;
@@ -35,7 +35,9 @@ CRF_INLINE Choice<Scalar> label_after(Choice<Scalar> own, Width<Scalar, Fixed> w
   for (int n = 0; n < kLanes<Scalar>; ++n) lanes[n] = n;
   const Vector<Scalar> nothing = simd::broadcast(-kInfinity<Scalar>);
   return best_label(width, [&](int i) CRF_INLINE_LAMBDA {
-    const Vector<Scalar> some = worth(i), lower = some < own.value ? some : nothing;
+    const Vector<Scalar> some = worth(i);
+    if constexpr (OwnIsFirst) return lanes + i == Index(own.index) ? nothing : some;
+    const Vector<Scalar> lower = some < own.value ? some : nothing;
     const Vector<Scalar> no_higher = some <= own.value ? some : nothing;
     return lanes + i > Index(own.index) ? no_higher : lower;
   });
@@ -43,7 +45,8 @@ CRF_INLINE Choice<Scalar> label_after(Choice<Scalar> own, Width<Scalar, Fixed> w
 
 // The first fork that follows `last`. The path's margins are padded with -inf to whole vectors.
 template <class Scalar>
-CRF_INLINE Choice<Scalar> fork_after(Choice<Scalar> last, Path<Scalar> path, int64_t count) {
+__attribute__((noinline)) Choice<Scalar> fork_after(Choice<Scalar> last, Path<Scalar> path,
+                                                    int64_t count) {
   const Vector<Scalar> nothing = simd::broadcast(-kInfinity<Scalar>);
   const Vector<Scalar> bound = simd::broadcast(last.value);
   Vector<Scalar> below = nothing;

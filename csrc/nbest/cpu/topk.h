@@ -8,6 +8,16 @@
 
 namespace crf::nbest::cpu {
 
+// Only float32 gets unrolled widths, which take long to compile. Every width rounds alike.
+template <class Scalar, class Body>
+CRF_INLINE void with_float_width(int labels, const Body& body) {
+  if constexpr (sizeof(Scalar) == 4) {
+    with_width<Scalar>(labels, body);
+  } else {
+    body(Width<Scalar>{labels});
+  }
+}
+
 // One worker's search, of one sequence after another.
 template <class Scalar>
 class Search {
@@ -38,9 +48,13 @@ class Search {
   }
 
  private:
+  // A path's label at a position: Viterbi's choice, a rival taken, or for Viterbi yet to choose.
+  enum class Label { viterbis, forked, unknown };
+
   // Returns how many paths there are, up to k.
   int enumerate() {
-    const int64_t length = sequence_.length, stride = round_up<int64_t>(length, kLanes<Scalar>);
+    const int64_t length = sequence_.length,
+                  stride = round_up<int64_t>(length, kLanes<Scalar>) + kLanes<Scalar>;
     const int64_t room = k_ * stride;
     const Paths<Scalar> paths{
         {labels_.reserve(room), rivals_.reserve(room), margins_.reserve(room)}, stride};
@@ -75,55 +89,57 @@ class Search {
     }
   }
 
-  void adopt_viterbi(Path<Scalar> path) {
+  __attribute__((noinline)) void adopt_viterbi(Path<Scalar> path) {
     const int64_t length = sequence_.length;
     Scalar* const offsets = edge_offsets_.reserve(problem_.per_position ? length : 0);
     for (int64_t t = 1; problem_.per_position && t < length; ++t) {
       offsets[t] = offset_of_matrix(matrix_into(problem_, sequence_, t), problem_.labels)[0];
     }
     for (int64_t t = 0; t < length; ++t) path.labels[t] = int(best_tags_[sequence_.tokens[t]]);
-    sums_.data()[0] = sum_along(path.labels);
-    with_width<Scalar>(problem_.labels, [&](auto width) {
-      for (int64_t t = 0; t < length; ++t) step(path, t, width, /*chooses=*/false);
+    sums_.data()[0] = path_score(problem_, sequence_, best_tags_);
+    with_float_width<Scalar>(problem_.labels, [&](auto width) {
+      for (int64_t t = 0; t < length; ++t) step<Label::viterbis>(path, t, width);
     });
     close_margins(path, length);
   }
 
   // Returns the position at which the path rejoins its parent, or 0.
   int64_t follow(Fork fork, Path<Scalar> parent, Path<Scalar> path) const {
+    // A count that seldom changes keeps the branches of the copies predictable.
+    const int64_t count = std::min(round_up<int64_t>(fork.position + 1, 128), sequence_.length);
     std::copy_n(parent.labels, sequence_.length, path.labels);
-    std::copy_n(parent.rivals, fork.position, path.rivals);
-    std::copy_n(parent.margins, fork.position, path.margins);
+    std::copy_n(parent.rivals, count, path.rivals);
+    std::copy_n(parent.margins, count, path.margins);
     close_margins(path, fork.position + 1);
     int64_t t = fork.position;
     path.labels[t] = fork.label;
-    with_width<Scalar>(problem_.labels, [&](auto width) {
-      step(path, t, width, /*chooses=*/false);
-      while (t > 0 && path.labels[t] != parent.labels[t]) step(path, --t, width, /*chooses=*/true);
+    with_float_width<Scalar>(problem_.labels, [&](auto width) {
+      step<Label::forked>(path, t, width);
+      while (t > 0 && path.labels[t] != parent.labels[t]) step<Label::unknown>(path, --t, width);
     });
     return t;
   }
 
-  // Finds the rival at t, given the path's next label; if it `chooses`, Viterbi's label first.
-  // The sums round as Viterbi's do.
-  template <int Fixed>
-  CRF_INLINE void step(Path<Scalar> path, int64_t t, Width<Scalar, Fixed> width,
-                       bool chooses) const {
+  // Finds the rival at t, given the path's next label. The sums round as Viterbi's do.
+  template <Label kOwn, int Fixed>
+  CRF_INLINE void step(Path<Scalar> path, int64_t t, Width<Scalar, Fixed> width) const {
     const Scalar* const delta = deltas_ + t * width.stride();
     const bool last = t + 1 == sequence_.length, gathers = last || problem_.per_position;
     const int next = last ? 0 : path.labels[t + 1];
-    if (gathers) gather_column(t, next);
-    const auto edges = [&](int i) CRF_INLINE_LAMBDA {
-      return gathers ? column_.data() + i : matrices_.transposed.at(next, i);
+    if (gathers) [[unlikely]] {
+      gather_column(t, next);
+    }
+    const Scalar* const column = gathers ? column_.data() : matrices_.transposed.at(next, 0);
+    const auto edges = [&](int i) CRF_INLINE_LAMBDA {  // a fixed width lies in one panel
+      return Fixed || gathers ? column + i : matrices_.transposed.at(next, i);
     };
     const auto worth = [&](int i) CRF_INLINE_LAMBDA {
       return simd::load(delta + i) + simd::load(edges(i));
     };
-    const int label = chooses ? 0 : path.labels[t];
-    const Choice<Scalar> own =
-        chooses ? best_label(width, worth) : Choice<Scalar>{delta[label] + *edges(label), label};
-    if (chooses) path.labels[t] = int(own.index);
-    path.set_rival(t, own, label_after(own, width, worth));
+    if constexpr (kOwn == Label::unknown) path.labels[t] = int(best_label(width, worth).index);
+    const int label = path.labels[t];
+    const Choice<Scalar> own{delta[label] + *edges(label), label};
+    path.set_rival(t, own, label_after<kOwn != Label::forked>(own, width, worth));
   }
 
   // The per-position transitions from t into `next`. After the last position they are all 0.
@@ -137,12 +153,12 @@ class Search {
   }
 
   static void close_margins(Path<Scalar> path, int64_t count) {
-    std::fill(path.margins + count, path.margins + round_up<int64_t>(count, kLanes<Scalar>),
-              -kInfinity<Scalar>);
+    simd::store(path.margins + count, simd::broadcast(-kInfinity<Scalar>));
   }
 
   // The parent's sum with some terms replaced, unless those would cancel more than is left.
-  double rescore(Fork fork, int64_t merged, const int* before, const int* after) const {
+  __attribute__((noinline)) double rescore(Fork fork, int64_t merged, const int* before,
+                                           const int* after) const {
     double change = 0, removed = 0;
     for (int64_t t = merged; t <= std::min(fork.position + 1, sequence_.length - 1); ++t) {
       const double old = term(before, t);
@@ -152,7 +168,7 @@ class Search {
     return std::isfinite(sum) && removed <= std::abs(sum) ? sum : sum_along(after);
   }
 
-  double sum_along(const int* labels) const {
+  __attribute__((cold, noinline)) double sum_along(const int* labels) const {
     double sum = 0;
     for (int64_t t = 0; t < sequence_.length; ++t) sum += term(labels, t);
     return sum;
@@ -210,7 +226,7 @@ void topk(const Problem<Scalar>& problem, int k, int64_t* tags, Scalar* scores, 
     Buffer<Scalar> memory[2];
     Search<Scalar> search(problem, matrices, k, tags, scores, edits[worker]);
     schedule.for_each_group(worker, [&](Group group) {
-      with_width<Scalar>(problem.labels, [&](auto width) {
+      with_float_width<Scalar>(problem.labels, [&](auto width) {
         GroupViterbi(problem, matrices, group, width, memory).run(tags, scores);
       });
       const Trellis<Scalar> deltas(memory[0], group, Width<Scalar>{problem.labels}.stride());
