@@ -9,23 +9,28 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from crf_torch.chain import inference, nbest
+from crf_torch import _native
+from crf_torch.chain import inference, nbest, nbest_reference
+from crf_torch.chain.constraints import Constraints, constrained
 from crf_torch.chain.inputs import Chain
 
 from . import oracles
 from .contract import (
+    CUDA_BACKENDS,
     LAYOUTS,
     NAN,
     Inputs,
     assert_close,
     both_dtypes,
     both_transitions,
+    cpu_kernels_only,
     dual_inputs,
     kernels_only,
     result_dtype,
     uneven_weights,
 )
 from .problems import INF, Problem, random_problem
+from .test_gpu import synchronisation_forbidden
 
 
 @cache
@@ -127,6 +132,73 @@ def test_a_sequence_that_cuda_cuts_into_chunks(device):
     check(problem, device, 4, expected=ranked_by_beam(problem, 4))
 
 
+@kernels_only
+def test_more_paths_than_cuda_ranks_in_shared_memory(device):
+    check(random_problem(2, 6, 3, mask="none", ties=True), device, 520)
+
+
+@kernels_only
+def test_paths_that_never_rejoin(device):
+    """A change of tag costs much, so a fork differs from its parent all the way back."""
+    problem = random_problem(2, 150, 3, mask="none", ties=True)
+    problem = replace(problem, transitions=problem.transitions - 500 * (1 - torch.eye(3)))
+    check(problem, device, 7, "time_major", ranked_by_beam(problem, 7))
+
+
+def assert_as_the_reference(problem, device, k, layout):
+    with torch.no_grad():
+        found = nbest.topk(Inputs(problem, device, layout).chain, k)
+        expected = nbest_reference.topk(Inputs(problem, torch.device("cpu"), layout).chain, k)
+    assert found.tags.cpu().equal(expected.tags) and found.scores.cpu().equal(expected.scores)
+
+
+@kernels_only
+@pytest.mark.parametrize("labels", [9, 22, 70])
+def test_ties_fall_as_in_the_reference_at_ordinary_sizes(device, labels):
+    problem = random_problem(3, 20, labels, ties=True, barred=0.6)
+    assert_as_the_reference(problem, device, 8, "batch_first")
+
+
+@cpu_kernels_only
+def test_threads_share_a_large_result(device, threads):
+    assert_as_the_reference(random_problem(24, 60, 3, ties=True), device, 95, "time_major")
+
+
+@pytest.mark.parametrize("backend", ["cuda"])
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+@pytest.mark.parametrize("layout", ["time_major", "packed"])
+def test_the_search_does_not_synchronise(device, layout):
+    chain = Inputs(random_problem(6, 200, 9), device, layout).chain
+    expected = nbest.topk(chain, 20)
+    with synchronisation_forbidden():
+        found = nbest.topk(chain, 20)
+    assert all(map(torch.equal, found, expected))
+
+
+def test_constraints_leave_only_the_wellformed_paths(device):
+    constraints = Constraints.from_labels(["O", "B-X", "I-X"], scheme="BIO")
+    chain = Inputs(random_problem(1, 4, 3, mask="none"), device).chain
+    tags, scores = nbest.topk(constrained(chain, constraints), 40)
+    paths = ("".join(path) for path in itertools.product("OBI", repeat=4))
+    expected = [path for path in paths if "OI" not in f"O{path}"]
+    found = ["".join("OBI"[tag] for tag in row) for row in tags[scores > -INF].tolist()]
+    assert sorted(found) == sorted(expected)
+
+
+@both_dtypes
+def test_a_score_keeps_its_precision_when_its_path_drops_a_huge_term(device, dtype):
+    emissions = torch.tensor([[[2.0**70, 0.25], [0.5, -INF]]], dtype=dtype, device=device)
+    tags, scores = nbest.topk(Chain(emissions, emissions.new_zeros(2, 2)), 2)
+    assert tags[:, 0].tolist() == [[0, 0], [1, 0]] and scores[:, 0].tolist() == [2**70, 0.75]
+
+
+def test_a_path_whose_score_overflows_is_impossible(device):
+    emissions = torch.tensor([[[0, torch.finfo().min]] * 2], device=device)
+    tags, scores = nbest.topk(Chain(emissions, emissions.new_zeros(2, 2)), 4)
+    assert tags[:, 0].tolist() == [[0, 0], [1, 0], [0, 1], [-100, -100]]
+    assert scores[:, 0].tolist() == [0, torch.finfo().min, torch.finfo().min, -INF]
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -174,6 +246,24 @@ def test_an_invalid_score_spoils_only_its_sequence(device, name, value):
     assert scores[:, 1].isnan().all() and ((tags[:, 1] >= 0) & (tags[:, 1] < 3)).all()
     assert tags[:, ::2].equal(expected.tags[:, ::2])
     assert scores[:, ::2].equal(expected.scores[:, ::2])
+
+
+def test_invalid_shared_transitions_spoil_the_sequences_that_use_them(device):
+    emissions = torch.zeros(2, 3, 2, device=device)
+    mask = torch.tensor([[True, True, True], [False, True, False]], device=device)
+    tags, scores = nbest.topk(Chain(emissions, emissions.new_full((2, 2), NAN), mask=mask), 3)
+    assert scores[:, 0].isnan().all() and ((tags[:, 0] == 0) | (tags[:, 0] == 1)).all()
+    assert scores[:, 1].tolist() == [0, 0, -INF] and tags[:, 1, 1].tolist() == [0, 1, -100]
+
+
+def test_bad_offsets_raise_or_where_that_would_synchronise_give_nan(device, backend):
+    offsets = torch.tensor([0, 5, 9], device=device)
+    chain = Chain(torch.zeros(8, 3).to(device), torch.zeros(3, 3).to(device), offsets=offsets)
+    if backend in CUDA_BACKENDS:
+        assert nbest.topk(chain, 2).scores.isnan().tolist() == [[False, True]] * 2
+    else:
+        with pytest.raises(ValueError, match="offsets"):
+            nbest.topk(chain, 2)
 
 
 @both_transitions
@@ -236,6 +326,14 @@ def test_bad_counts_are_refused():
     for k in (2.0, True, None, "3"):
         with pytest.raises(TypeError, match="k must be an integer"):
             nbest.topk(chain, k)
+
+
+@kernels_only
+def test_the_kernels_refuse_bad_counts_too(device):
+    chain = Chain(torch.zeros(1, 2, 3, device=device), torch.zeros(3, 3, device=device))
+    for k in (0, nbest.MAX_PATHS + 1):
+        with pytest.raises(ValueError, match=f"k must be from 1 to 65536, got {k}"):
+            _native.operators("nbest", device).topk(*chain, k)
 
 
 def test_what_cannot_fit_in_memory_is_refused(device):
