@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from crf_torch import functional, optim
+    from crf_torch import distributions, functional, optim
     from crf_torch.chain.constraints import Constraints
     from crf_torch.chain.layer import CRF
     from crf_torch.data.batch import SparseBatch
@@ -12,10 +12,19 @@ if _TYPE_CHECKING:
     from crf_torch.tagger import Tagger
 
 __version__ = "0.1.0"
-__all__ = ["CRF", "Constraints", "SparseBatch", "SparseCRF", "Tagger", "functional", "optim"]
+__all__ = [
+    "CRF",
+    "Constraints",
+    "SparseBatch",
+    "SparseCRF",
+    "Tagger",
+    "distributions",
+    "functional",
+    "optim",
+]
 
 # Names are imported on first use, so that `crf-torch --help` doesn't wait for torch.
-_SUBMODULES = ("functional", "optim")
+_SUBMODULES = ("distributions", "functional", "optim")
 _HOMES = {
     "CRF": "chain.layer",
     "Constraints": "chain.constraints",

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import operator
 
 import torch
 from torch import Tensor, nn
 
-from crf_torch.chain import inference
+from crf_torch.chain import entropy, inference, nbest, pairs, partial, sampling
 from crf_torch.chain.breaks import check_gold
 from crf_torch.chain.constraints import Constraints, check_constraints, constrained
-from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, check_label_count
+from crf_torch.chain.distribution import LinearChain
+from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, check_label_count, checked
+from crf_torch.chain.spans import span_log_probability
 
 
 class CRF(nn.Module):
@@ -18,7 +21,8 @@ class CRF(nn.Module):
 
     Emissions are ``[length, batch, num_tags]``, or ``[batch, length, num_tags]`` with
     ``batch_first``. Tags and masks are shaped like emissions without the last dimension. A position
-    whose mask is 0, or whose tag is -100, is as if deleted.
+    whose mask is 0, or whose tag is -100, is as if deleted. The keyword ``allowed``, boolean and
+    shaped like emissions, leaves only the paths whose tags it marks.
 
     Args:
         num_tags: The number of tags, at most 8,192.
@@ -88,24 +92,80 @@ class CRF(nn.Module):
         """The negative log-likelihood of the tags, with the reductions of `forward`."""
         return self._likelihood(emissions, tags, mask, reduction, True)
 
-    def log_partition(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+    def partial_log_likelihood(
+        self, emissions: Tensor, allowed: Tensor, mask: Tensor | None = None, reduction: str = "sum"
+    ) -> Tensor:
+        """The log-probability of all the paths that keep to ``allowed``, reduced as by `forward`.
+
+        ``allowed`` is boolean and shaped like emissions.
+        """
+        return partial.partial_log_likelihood(self._chain(emissions, mask), allowed, reduction)
+
+    def log_partition(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> Tensor:
         """``[batch]``: the logarithm of the summed exponentiated scores of all paths."""
-        return inference.log_partition(self._chain(emissions, mask))
+        return inference.log_partition(self._chain(emissions, mask, allowed))
 
-    def marginals(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+    def marginals(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> Tensor:
         """Each tag's probability at each position: shaped like emissions, and 0 where masked."""
-        return inference.marginals(self._chain(emissions, mask))
+        return inference.marginals(self._chain(emissions, mask, allowed))
 
-    def viterbi(self, emissions: Tensor, mask: Tensor | None = None) -> Paths:
+    def pair_marginals(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> Tensor:
+        """``[length - 1, batch, from, to]``, or with the batch first, as the emissions are.
+
+        Entry ``t - 1`` is the joint probability of the tags at ``t`` and at the live position
+        before it. It is 0 if ``t`` is masked, or is the first live position.
+        """
+        return pairs.pair_marginals(self._chain(emissions, mask, allowed))
+
+    def span_log_probability(
+        self,
+        emissions: Tensor,
+        tags: Tensor,
+        spans: Tensor,
+        mask: Tensor | None = None,
+        *,
+        allowed: Tensor | None = None,
+    ) -> Tensor:
+        """``[S]``: the log-probability that each span carries its ``tags``, whatever lies outside.
+
+        ``spans`` is ``[S, 3]``: a sequence, a first position, and the position after the last.
+        """
+        return span_log_probability(self._chain(emissions, mask, allowed), tags, spans)
+
+    def entropy(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> Tensor:
+        """``[batch]``: the entropy of the distribution over paths, in nats."""
+        return entropy.entropy(self._chain(emissions, mask, allowed))
+
+    def viterbi(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> Paths:
         """The best paths: ``tags``, shaped like the mask with -100 where masked, and ``scores``.
 
-        A score less `log_partition` is the path's log-probability.
+        A score less `log_partition` is the path's log-probability. It is -inf if no path is left.
         """
-        return inference.viterbi(self._chain(emissions, mask))
+        return inference.viterbi(self._chain(emissions, mask, allowed))
 
-    def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
-        """Each sequence's best path, as a list of the tags at its live positions."""
-        rows = inference.best_tags(self._chain(emissions, mask)).numpy(force=True)
+    def decode(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> list[list[int]]:
+        """Each sequence's best path, as a list of the tags at its live positions.
+
+        It raises if the constraints and ``allowed`` leave a sequence no path.
+        """
+        if allowed is None and self._constraints is None:
+            tags = inference.best_tags(self._chain(emissions, mask))
+        else:
+            with torch.no_grad():
+                tags = _possible_tags(self._chain(emissions, mask, allowed))
+        rows = tags.numpy(force=True)
         if not self.batch_first:
             rows = rows.T
         if mask is None or rows.min(initial=0) == 0:
@@ -114,6 +174,42 @@ class CRF(nn.Module):
         flat, ends = rows[live].tolist(), live.sum(1).cumsum().tolist()
         return [flat[begin:end] for begin, end in zip([0, *ends], ends, strict=False)]
 
+    def topk(
+        self,
+        emissions: Tensor,
+        k: int,
+        mask: Tensor | None = None,
+        *,
+        allowed: Tensor | None = None,
+    ) -> Paths:
+        """The results of `viterbi` for the k best paths, best first along a new first dimension.
+
+        Past a sequence's last path, scores are -inf and tags are -100.
+        """
+        return nbest.topk(self._chain(emissions, mask, allowed), k)
+
+    def sample(
+        self,
+        emissions: Tensor,
+        n: int,
+        mask: Tensor | None = None,
+        *,
+        generator: torch.Generator | None = None,
+        allowed: Tensor | None = None,
+    ) -> Tensor:
+        """The tags of n independent paths, along a new first dimension, with -100 where masked."""
+        return sampling.sample(self._chain(emissions, mask, allowed), n, generator)
+
+    def distribution(
+        self, emissions: Tensor, mask: Tensor | None = None, *, allowed: Tensor | None = None
+    ) -> LinearChain:
+        """The paths as a `torch.distributions.Distribution`, which always has the batch first."""
+        chain = checked(self._chain(emissions, mask, allowed))
+        emissions, mask = chain.emissions, chain.mask
+        if not self.batch_first:
+            emissions, mask = emissions.transpose(0, 1), None if mask is None else mask.T
+        return LinearChain(emissions, chain.transitions, chain.start, chain.end, mask)
+
     def _likelihood(
         self, emissions: Tensor, tags: Tensor, mask: Tensor | None, reduction: str, negate: bool
     ) -> Tensor:
@@ -121,7 +217,9 @@ class CRF(nn.Module):
         value = inference.log_likelihood(chain, tags, reduction, negate=negate, validate=validate)
         return check_gold(value, chain, tags, self._constraints, validate)
 
-    def _chain(self, emissions: Tensor, mask: Tensor | None) -> Chain:
+    def _chain(
+        self, emissions: Tensor, mask: Tensor | None, allowed: Tensor | None = None
+    ) -> Chain:
         shape: tuple[int, ...] = getattr(emissions, "shape", ())
         if len(shape) == 3 and shape[2] != self.num_tags:
             raise ValueError(
@@ -136,4 +234,20 @@ class CRF(nn.Module):
             None,
             not self.batch_first,
         )
+        if allowed is not None:
+            chain = checked(chain)
+            partial._check_allowed(allowed, emissions)
+            chain = chain._replace(emissions=torch.where(allowed, chain.emissions, -math.inf))
         return constrained(chain, self._constraints)
+
+
+def _possible_tags(chain: Chain) -> Tensor:
+    """The best tags. Without a path they would break the rules, and no score would show it."""
+    tags, scores = inference.viterbi(chain)
+    blocked = (scores.numpy(force=True) == -math.inf).nonzero()[0]
+    if len(blocked):
+        raise ValueError(
+            f"sequence {blocked[0]} has no path that keeps to the constraints and the allowed "
+            "tags; viterbi gives such a sequence a score of -inf instead of raising"
+        )
+    return tags

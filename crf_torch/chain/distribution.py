@@ -1,0 +1,171 @@
+"""The distribution over a chain's label paths, for code written against `torch.distributions`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from crf_torch.chain import entropy, inference, nbest, nbest_reference, pairs, sampling
+from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, checked
+from crf_torch.chain.padded import Padded
+
+
+class LinearChain(Distribution):
+    """A batch of linear-chain CRFs. An event is a path: ``[T]`` tags, with -100 where masked.
+
+    Args:
+        emissions: ``[*batch, T, K]``.
+        transitions: ``[K, K]`` indexed ``[from, to]``, or ``[*batch, T - 1, K, K]``.
+        start: ``[K]``, added at the first live position.
+        end: ``[K]``, added at the last.
+        mask: ``[*batch, T]``. A position where it is 0 is as if deleted.
+        validate_args: Whether `log_prob` checks its tags, which waits for a GPU.
+    """
+
+    arg_constraints: dict[str, constraints.Constraint] = {}  # a masked score may be anything
+
+    def __init__(
+        self,
+        emissions: Tensor,
+        transitions: Tensor,
+        start: Tensor | None = None,
+        end: Tensor | None = None,
+        mask: Tensor | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        if not isinstance(emissions, Tensor):
+            raise TypeError(f"emissions must be a tensor, got {type(emissions).__name__}")
+        if emissions.ndim < 2:
+            raise ValueError(f"emissions must be [..., T, K], got shape {tuple(emissions.shape)}")
+        batch = emissions.shape[:-2]
+        if getattr(transitions, "ndim", 2) > 2:
+            transitions = _flat("transitions", transitions, batch, 3)
+        if isinstance(mask, Tensor):
+            mask = _flat("mask", mask, batch, 1)
+        emissions = _flat("emissions", emissions, batch, 2)
+        self._chain = checked(Chain(emissions, transitions, start, end, mask))
+        super().__init__(batch, emissions.shape[1:2], validate_args)
+
+    def __repr__(self) -> str:
+        length, labels = self._chain.emissions.shape[1:]
+        return f"LinearChain(batch_shape={tuple(self.batch_shape)}, length={length}, tags={labels})"
+
+    def expand(
+        self, batch_shape: Sequence[int], _instance: Distribution | None = None
+    ) -> LinearChain:
+        def expanded(tensor: Tensor) -> Tensor:
+            return self._batched(tensor).expand((*batch_shape, *tensor.shape[1:]))
+
+        emissions, transitions, start, end, mask = self._chain[:5]
+        new: LinearChain = self._get_checked_instance(LinearChain, _instance)
+        LinearChain.__init__(
+            new,
+            expanded(emissions),
+            transitions if transitions.ndim == 2 else expanded(transitions),
+            start,
+            end,
+            None if mask is None else expanded(mask),
+            self._validate_args,
+        )
+        return new
+
+    @constraints.dependent_property(is_discrete=True, event_dim=1)
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        mask = self._chain.mask
+        return _Tags(self._chain.emissions.shape[2], None if mask is None else self._batched(mask))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log-probability of paths ``[..., T]``. It is -inf if a live tag is -100."""
+        if self._validate_args:
+            self._validate_sample(value)
+        if value.is_floating_point():
+            raise ValueError(f"tags must be integers, got {value.dtype}")
+        shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
+        leading = len(shape) - len(self.batch_shape)
+        if shape[leading:] != self.batch_shape:
+            return self.expand(shape[leading:]).log_prob(value)
+        paths = value.long().expand((*shape, *self.event_shape))
+        paths = paths.reshape(math.prod(shape[:leading]), *self._chain.emissions.shape[:2])
+        return _log_probabilities(self._chain, paths).reshape(shape)
+
+    def sample(
+        self, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
+    ) -> Tensor:
+        paths = sampling.sample(self._chain, math.prod(sample_shape), generator)
+        return paths.reshape((*sample_shape, *self.batch_shape, *self.event_shape))
+
+    def entropy(self) -> Tensor:
+        return self._batched(entropy.entropy(self._chain))
+
+    @property
+    def mode(self) -> Tensor:
+        return self._batched(inference.best_tags(self._chain))
+
+    def log_partition(self) -> Tensor:
+        """``[*batch]``: the logarithm of the summed exponentiated scores of all paths."""
+        return self._batched(inference.log_partition(self._chain))
+
+    def marginals(self) -> Tensor:
+        """``[*batch, T, K]``: each tag's probability at each position, and 0 where masked."""
+        return self._batched(inference.marginals(self._chain))
+
+    def pair_marginals(self) -> Tensor:
+        """``[*batch, T - 1, from, to]``: the probability of each way into each live position."""
+        return self._batched(pairs.pair_marginals(self._chain))
+
+    def topk(self, k: int) -> Paths:
+        """The k best paths: ``tags``, ``[k, *batch, T]``, and their unnormalised ``scores``."""
+        return Paths(*(self._batched(each, 1) for each in nbest.topk(self._chain, k)))
+
+    def _batched(self, flat: Tensor, axis: int = 0) -> Tensor:
+        return flat.reshape((*flat.shape[:axis], *self.batch_shape, *flat.shape[axis + 1 :]))
+
+
+class _Tags(constraints.Constraint):
+    """A label or -100 at each live position, and anything where masked."""
+
+    is_discrete = True
+    event_dim = 1
+
+    def __init__(self, labels: int, mask: Tensor | None) -> None:
+        self._labels, self._mask = labels, mask
+
+    def check(self, value: Tensor) -> Tensor:
+        fits = ((value >= 0) & (value < self._labels)) | (value.long() == IGNORED_TAG)
+        return (fits if self._mask is None else fits | ~self._mask).all(-1)
+
+    def __repr__(self) -> str:
+        return f"Tags(0 to {self._labels - 1}, or {IGNORED_TAG})"
+
+
+def _flat(name: str, tensor: Tensor, batch: torch.Size, trailing: int) -> Tensor:
+    """With one batch dimension in place of any number."""
+    if tensor.ndim != len(batch) + trailing or tensor.shape[: len(batch)] != batch:
+        raise ValueError(
+            f"{name} must have the batch shape of the emissions, {tuple(batch)}, and {trailing} "
+            f"more in its shape, got {tuple(tensor.shape)}"
+        )
+    return tensor.reshape((math.prod(batch), *tensor.shape[len(batch) :]))
+
+
+def _log_probabilities(chain: Chain, paths: Tensor) -> Tensor:
+    """[n, B] for paths [n, B, T]. They share one log Z, in double: it may dwarf the result."""
+    dtype, labels = chain.transitions.dtype, chain.emissions.shape[2]
+    live = torch.ones_like(paths, dtype=torch.bool) if chain.mask is None else chain.mask
+    missing = (live & (paths == IGNORED_TAG)).any(2)
+    if paths.shape[0] == 1:
+        values = inference.log_likelihood(chain, paths[0])[None]
+    else:
+        wide = torch.float32 if paths.device.type == "mps" else torch.float64
+        scores = [None if each is None else each.to(wide) for each in chain.scores]
+        chain, tags = Chain._make((*scores, *chain[4:])), paths.clamp(0, labels - 1)
+        batch = Padded(chain)
+        sums = nbest_reference._sums(batch, batch._pad(tags.movedim(0, -1)))
+        values = torch.where(sums == -math.inf, -math.inf, sums - inference.log_partition(chain))
+        wild = (live & (tags != paths) & (paths != IGNORED_TAG)).any(2)
+        values = values.masked_fill(wild, math.nan).to(dtype)
+    return values.masked_fill(missing, -math.inf)
