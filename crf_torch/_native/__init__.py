@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from crf_torch._native import recipes
+from crf_torch._native import fakes, recipes
 from crf_torch._native.library import BuildError, Library, is_whole
 
 Operators = Any  # a namespace of torch.ops
@@ -86,6 +86,7 @@ def load(library: Library) -> Operators:
             except OSError as error:
                 cause = error.__cause__ or error
                 raise BuildError(f"the {library.subject} kernels did not load: {cause}") from error
+            fakes.register(library.subject, library.namespace)
             _loaded[library.namespace] = getattr(torch.ops, library.namespace)
         return _loaded[library.namespace]
 

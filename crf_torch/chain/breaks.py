@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from crf_torch.chain import modes
-from crf_torch.chain.constraints import Constraints
+from crf_torch.chain.constraints import Constraints, biases
 from crf_torch.chain.inputs import Chain, checked, live_positions
+from crf_torch.chain.portable import TOKENS, needs_operator, portable
 
 
 class Break(NamedTuple):
@@ -27,18 +28,47 @@ def check_gold(
 
     On a GPU this waits for the device, so there it needs `validate`.
     """
-    if constraints is None or not (likelihood.is_cpu or validate):
+    if constraints is None or not (likelihood.is_cpu or validate) or likelihood.is_meta:
         return likelihood
-    if torch.compiler.is_compiling() or modes.is_transformed():
-        return likelihood
-    if not math.isfinite((likelihood.sum() if likelihood.ndim else likelihood).item()):
-        found = first_break(chain, tags, constraints)
-        if found is not None:
-            raise ValueError(
-                f"the tags break the constraints at position {found.position} of sequence "
-                f"{found.sequence}: {describe_break(constraints, found.previous, found.following)}"
-            )
+    if needs_operator(chain):
+        scores = [None if each is None else each.detach() for each in chain.scores]
+        bars = biases(constraints, likelihood.device)
+        labels = list(constraints.labels or ())
+        bare = Chain._make((*scores, *chain[4:]))
+        return likelihood + _check_gold(bare, likelihood.detach(), tags, *bars, labels)
+    # Here vmap comes with jvp of jvp or with functionalize, where no value can be read.
+    if not (modes.is_transformed() and modes.is_mapped()) and not _is_finite(likelihood):
+        _raise_at_break(chain, tags, constraints)
     return likelihood
+
+
+@portable(
+    "check_gold(Tensor likelihood, Tensor tags, Tensor transition_bias, Tensor start_bias, "
+    "Tensor end_bias, str[] labels) -> Tensor",
+    lambda _, likelihood, *__: likelihood.new_empty(()),
+    [None],
+    [None, TOKENS, None, None, None],
+)
+def _check_gold(chain: Chain, likelihood: Tensor, tags: Tensor, *constraints: Any) -> Tensor:
+    """0, to be added to the likelihood so that a graph keeps the check."""
+    if not _is_finite(likelihood):
+        *bars, labels = constraints
+        allowed = [each == 0 for each in bars]
+        _raise_at_break(chain, tags, Constraints(*allowed, labels=labels or None))
+    return likelihood.new_zeros(())
+
+
+def _is_finite(likelihood: Tensor) -> bool:
+    return math.isfinite((likelihood.sum() if likelihood.ndim else likelihood).item())
+
+
+def _raise_at_break(chain: Chain, tags: Tensor, constraints: Constraints) -> None:
+    found = first_break(chain, tags, constraints)
+    if found is not None:
+        raise ValueError(
+            f"the tags break the constraints at position {found.position} of sequence "
+            f"{found.sequence}: {describe_break(constraints, found.previous, found.following)}"
+        )
 
 
 def first_break(chain: Chain, tags: Tensor, constraints: Constraints) -> Break | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crf_torch import _native
 from crf_torch.chain import autograd, derivatives, modes, onnx, reference
-from crf_torch.chain.call import EMISSION_GRADIENT, VALUES_ONLY, Call
+from crf_torch.chain.call import ALL_GRADIENTS, EMISSION_GRADIENT, VALUES_ONLY, Call
 from crf_torch.chain.inputs import (
     Chain,
     Paths,
@@ -46,17 +46,18 @@ def log_likelihood(
         raise ValueError(f"invalid reduction: {reduction!r}; use one of {', '.join(_REDUCTIONS)}")
     chain = checked(chain)
     tags = checked_tags(chain, tags)
-    factor = -1.0 if negate else 1.0
-    if needs_operator(chain):
+    if reduction != "none" and not modes.is_transformed():
+        value = _total_log_likelihood(chain, tags, reduction == "mean", negate, validate)
+    elif needs_operator(chain):  # with a value for each sequence, vmap can make one batch of all
         value = _log_likelihood(chain, tags, validate)
         if reduction == "mean":  # export would take max(size, 1) to be the size
             value = value / torch.ones_like(value).sum().clamp(min=1)
-        value = (value if reduction == "none" else value.sum()) * factor + 0.0  # + 0.0: never -0
-    else:  # the kernels reduce too, and find the gradient in the same call
+        value = value if reduction == "none" else value.sum()
+        value = 0.0 - value if negate else value  # never -0
+    else:
         if validate:
             check_tag_range(chain, tags)
-        if reduction == "mean":
-            factor /= max(chain.sequences, 1)
+        factor = _factor(chain, reduction == "mean", negate)
         value = _evaluate(chain, tags, factor, reduction != "none")
     if reduction == "token_mean":
         return value / live_positions(chain, tags).sum().clamp(min=1)
@@ -68,7 +69,8 @@ def marginals(chain: Chain) -> Tensor:
 
 
 def viterbi(chain: Chain) -> Paths:
-    return Paths(*_viterbi(checked(chain)))
+    scores, tags = _viterbi(checked(chain))
+    return Paths(tags, scores)
 
 
 def best_tags(chain: Chain) -> Tensor:
@@ -77,11 +79,16 @@ def best_tags(chain: Chain) -> Tensor:
     if needs_operator(chain):
         if onnx.is_exporting():
             onnx.refuse("decode, which returns lists,")
-        return _viterbi(chain)[0]
+        return _viterbi(chain)[1]
     return _best_tags(chain)
 
 
-@portable("log_partition() -> Tensor", empty_values, [SEQUENCES])
+@portable(
+    "log_partition() -> Tensor",
+    empty_values,
+    [SEQUENCES],
+    one_pass=lambda chain, *asked: _one_pass(chain, None, 1.0, False, *asked),
+)
 def _log_partition(chain: Chain) -> Tensor:
     return _evaluate(chain, None, 1.0, False)
 
@@ -91,11 +98,36 @@ def _log_partition(chain: Chain) -> Tensor:
     lambda chain, *_: empty_values(chain),
     [SEQUENCES],
     [TOKENS],
+    one_pass=lambda chain, tags, _, *asked: _one_pass(chain, tags, 1.0, False, *asked),
 )
 def _log_likelihood(chain: Chain, tags: Tensor, validate: bool) -> Tensor:
     if validate:
         check_tag_range(chain, tags)
     return _evaluate(chain, tags, 1.0, False)
+
+
+def _total_in_one_pass(
+    chain: Chain, tags: Tensor, mean: bool, negate: bool, validate: bool, *asked: Any
+) -> modes.Tensors | None:
+    if validate:
+        check_tag_range(chain, tags)
+    return _one_pass(chain, tags, _factor(chain, mean, negate), True, *asked)
+
+
+@portable(
+    "total_log_likelihood(Tensor tags, bool mean, bool negate, bool validate) -> Tensor",
+    lambda chain, *_: chain.transitions.new_empty(()),
+    [None],
+    [TOKENS],
+    one_pass=_total_in_one_pass,
+)
+def _total_log_likelihood(
+    chain: Chain, tags: Tensor, mean: bool, negate: bool, validate: bool
+) -> Tensor:
+    """The kernels reduce too, and find the gradient in the same call."""
+    if validate:
+        check_tag_range(chain, tags)
+    return _evaluate(chain, tags, _factor(chain, mean, negate), True)
 
 
 @portable(
@@ -107,27 +139,31 @@ def _marginals(chain: Chain) -> Tensor:
     operators = _operators(chain)
     if operators is None:
         return reference.marginals(chain)
-    call, inputs = Call(operators, chain.time_major, wanted=EMISSION_GRADIENT), (*chain[:6], None)
     if modes.is_plain() and not _records_gradients(chain):
-        return call.plain(inputs, None)[1]
-    return cast(Tensor, derivatives.gradients(call, inputs, None)[0])
+        arguments = None, None, 1.0, False, EMISSION_GRADIENT
+        return operators.forward_backward.default(*chain, *arguments)[1]
+    call = Call(operators, chain.time_major, wanted=EMISSION_GRADIENT)
+    return cast(Tensor, derivatives.gradients(call, (*chain[:6], None), None)[0])
 
 
 @portable(
     "viterbi() -> (Tensor, Tensor)",
-    lambda chain: (empty_tags(chain), empty_values(chain)),
-    [TOKENS, SEQUENCES],
+    lambda chain: (empty_values(chain), empty_tags(chain)),
+    [SEQUENCES, TOKENS],
 )
 def _viterbi(chain: Chain) -> tuple[Tensor, Tensor]:
+    """Scores, then tags: opcheck cannot differentiate results that begin with integers."""
     operators = _operators(chain)
     if operators is None:
-        return reference.viterbi(chain)
-    if not modes.is_plain():  # given its tags, a score is a sum that PyTorch can differentiate
+        tags, scores = reference.viterbi(chain)
+    elif not modes.is_plain():  # given its tags, a score is a sum that PyTorch can differentiate
         tags = _best_tags(chain)
-        return tags, reference.path_score(chain, tags)
-    if _records_gradients(chain):
-        return autograd.Viterbi.apply(operators, chain, *chain.scores)
-    return operators.viterbi.default(*chain)
+        scores = reference.path_score(chain, tags)
+    elif _records_gradients(chain):
+        tags, scores = autograd.Viterbi.apply(operators, chain, *chain.scores)
+    else:
+        tags, scores = operators.viterbi.default(*chain)
+    return scores, tags
 
 
 def _best_tags(chain: Chain) -> Tensor:
@@ -143,14 +179,36 @@ def _best_tags(chain: Chain) -> Tensor:
 def _evaluate(chain: Chain, tags: Tensor | None, factor: float, reduce: bool) -> Tensor:
     """factor * (log-likelihood with tags, log Z without), for each sequence or summed."""
     operators = _operators(chain)
-    call = Call(operators, chain.time_major, factor, reduce)
-    if operators is None:
-        return call.reference_values((*chain[:6], tags))
-    if not modes.is_plain():
-        return derivatives.values(call, (*chain[:6], tags))
+    if operators is None or not modes.is_plain():
+        call, inputs = Call(operators, chain.time_major, factor, reduce), (*chain[:6], tags)
+        if operators is None:
+            return call.reference_values(inputs)
+        return derivatives.values(call, inputs)
     if _records_gradients(chain):
-        return autograd.Value.apply(call, chain, tags, *chain.scores)
+        call = Call(operators, chain.time_major, factor, reduce)
+        return autograd.Value.apply(call, chain, tags, *chain[:4])
     return operators.forward_backward.default(*chain, tags, None, factor, reduce, VALUES_ONLY)[0]
+
+
+def _one_pass(
+    chain: Chain,
+    tags: Tensor | None,
+    factor: float,
+    reduce: bool,
+    upstream: Tensor | None,
+    every_score: bool,
+) -> modes.Tensors | None:
+    """What `_evaluate` gives, then its gradients, with nothing recorded."""
+    operators = _operators(chain)
+    if operators is None:
+        return None
+    wanted = ALL_GRADIENTS if every_score else EMISSION_GRADIENT
+    call = Call(operators, chain.time_major, factor, reduce, wanted)
+    return call.plain((*chain[:6], tags), upstream)
+
+
+def _factor(chain: Chain, mean: bool, negate: bool) -> float:
+    return (-1.0 if negate else 1.0) / (max(chain.sequences, 1) if mean else 1)
 
 
 def _operators(chain: Chain) -> Any:
@@ -165,7 +223,7 @@ def _operators(chain: Chain) -> Any:
 
 def _records_gradients(chain: Chain) -> bool:
     if torch.is_grad_enabled():
-        for scores in chain.scores:
+        for scores in chain[:4]:
             if scores is not None and scores.requires_grad:
                 return True
     return False

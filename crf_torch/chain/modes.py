@@ -53,6 +53,8 @@ def visible_tangents(tensors: Tensors) -> Tensors:
     """The tangents of `forward_ad`; empty if there are none, or if torch.func hides them."""
     if forward_ad._current_level < 0 or is_transformed():
         return ()
+    if not torch._C._is_fwd_grad_enabled():  # as in an operator's kernel, where unpacking can fail
+        return ()
     found = [None if each is None else forward_ad.unpack_dual(each).tangent for each in tensors]
     return found if any_given(found) else ()
 

@@ -1,45 +1,58 @@
 """Gradients, tangents and vmap of a function of tensors, each as another such function.
 
-They compose, so one operator can compute any stack of them: see portable.py. All run eagerly, on
+They compose, so one operator can compute any stack of them: see graphs.py. All run eagerly, on
 real tensors, and are as differentiable as the function inside.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Protocol
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from crf_torch.chain.modes import Tensors, pull_back
+from crf_torch.chain.modes import Tensors, is_plain, pull_back
 
 # For each tensor, the dimension that counts sequences, or None if it has none.
 Axes = Sequence[int | None]
 
 
-class Function(Protocol):
+class Function(ABC):
     input_axes: Axes
     output_axes: Axes
 
+    @abstractmethod
     def run(self, tensors: Tensors) -> Sequence[Tensor]: ...
 
+    @abstractmethod
     def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
         """Empty tensors like the results."""
 
+    def in_one_pass(
+        self, tensors: Tensors, wrt: Sequence[int], upstream: Tensor | None
+    ) -> Tensors | None:
+        """The one result and its gradients, not differentiable; None if there is no such way."""
+        return None
 
-class Gradients:
+
+class Gradients(Function):
     """Takes the inputs, then a cotangent for each output in `of`. Gives a gradient for `wrt`."""
 
     def __init__(self, inner: Function, wrt: Sequence[int], of: Sequence[int]) -> None:
         self.inner, self.wrt, self.of = inner, wrt, of
-        self.input_axes: Axes = [*inner.input_axes, *(inner.output_axes[n] for n in of)]
-        self.output_axes: Axes = [inner.input_axes[n] for n in wrt]
+        self.input_axes = [*inner.input_axes, *(inner.output_axes[n] for n in of)]
+        self.output_axes = [inner.input_axes[n] for n in wrt]
 
     def run(self, tensors: Tensors) -> Sequence[Tensor]:
         count = len(self.inner.input_axes)
+        if _is_last_derivative() and (
+            found := self.inner.in_one_pass(tensors[:count], self.wrt, tensors[count])
+        ):
+            pairs = zip(_given(found[1:]), _given([tensors[n] for n in self.wrt]), strict=True)
+            return [gradient.to(source.dtype) for gradient, source in pairs]
 
         def outputs(*sources: Tensor) -> Tensors:
             found = self.inner.run(_replaced(tensors[:count], self.wrt, sources))
@@ -51,13 +64,39 @@ class Gradients:
         return [each.new_empty(each.shape) for each in _given([tensors[n] for n in self.wrt])]
 
 
-class Tangents:
+class ValueAndGradients(Function):
+    """A function's single number, then its gradient for each input in `wrt`.
+
+    The gradients have the number's dtype: in half precision they would underflow before a loss
+    scale reached them.
+    """
+
+    def __init__(self, inner: Function, wrt: Sequence[int]) -> None:
+        self.inner, self.wrt = inner, wrt
+        self.input_axes = inner.input_axes
+        self.output_axes = [None] * (1 + len(wrt))
+
+    def run(self, tensors: Tensors) -> Sequence[Tensor]:
+        if _is_last_derivative() and (found := self.inner.in_one_pass(tensors, self.wrt, None)):
+            return _given(found)
+        (value,) = self.inner.run(tensors)
+        widened = [each.to(value.dtype) for each in _given([tensors[n] for n in self.wrt])]
+        arguments = [*_replaced(tensors, self.wrt, widened), torch.ones_like(value)]
+        return [value, *Gradients(self.inner, self.wrt, [0]).run(arguments)]
+
+    def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
+        (value,) = self.inner.shapes(tensors)
+        sources = _given([tensors[n] for n in self.wrt])
+        return [value, *(value.new_empty(each.shape) for each in sources)]
+
+
+class Tangents(Function):
     """Takes the inputs, then a tangent for each in `wrt`. Gives those of the outputs in `of`."""
 
     def __init__(self, inner: Function, wrt: Sequence[int], of: Sequence[int]) -> None:
         self.inner, self.wrt, self.of = inner, wrt, of
-        self.input_axes: Axes = [*inner.input_axes, *(inner.input_axes[n] for n in wrt)]
-        self.output_axes: Axes = [inner.output_axes[n] for n in of]
+        self.input_axes = [*inner.input_axes, *(inner.input_axes[n] for n in wrt)]
+        self.output_axes = [inner.output_axes[n] for n in of]
 
     def run(self, tensors: Tensors) -> Sequence[Tensor]:
         count = len(self.inner.input_axes)
@@ -73,7 +112,7 @@ class Tangents:
         return [found[n] for n in self.of]
 
 
-class Mapped:
+class Mapped(Function):
     """vmap over the first dimension of the inputs in `mapped`, and of every output.
 
     Sequences are independent, so the samples become one larger batch. That cannot give each sample
@@ -82,20 +121,25 @@ class Mapped:
 
     def __init__(self, inner: Function, mapped: Sequence[int]) -> None:
         self.inner, self.mapped = inner, mapped
-        self.input_axes: Axes = [
+        self.input_axes = [
             None if axis is None else axis + (n in mapped)
             for n, axis in enumerate(inner.input_axes)
         ]
-        self.output_axes: Axes = [None if axis is None else axis + 1 for axis in inner.output_axes]
+        self.output_axes = [None if axis is None else axis + 1 for axis in inner.output_axes]
 
     def run(self, tensors: Tensors) -> Sequence[Tensor]:
         stacks = _given([tensors[n] for n in self.mapped])
         if len(stacks[0]) == 0:
             return self.shapes(tensors)
         if None not in (*self.output_axes, *(self.input_axes[n] for n in self.mapped)):
-            return self._run_as_one_batch(tensors, len(stacks[0]))
-        samples = zip(*(each.unbind() for each in stacks), strict=True)
-        found = [self.inner.run(_replaced(tensors, self.mapped, sample)) for sample in samples]
+            with suppress(ValueError):  # the loop raises it again, in the terms of one sample
+                return self._run_as_one_batch(tensors, len(stacks[0]))
+        found = []
+        for index, sample in enumerate(zip(*(each.unbind() for each in stacks), strict=True)):
+            try:
+                found.append(self.inner.run(_replaced(tensors, self.mapped, sample)))
+            except ValueError as error:
+                raise ValueError(f"in sample {index} of vmap, {error}") from None
         return [torch.stack(each) for each in zip(*found, strict=True)]
 
     def shapes(self, tensors: Tensors) -> Sequence[Tensor]:
@@ -115,6 +159,11 @@ class Mapped:
             for each, axis in zip(self.inner.run(folded), self.inner.output_axes, strict=True)
             if axis is not None
         ]
+
+
+def _is_last_derivative() -> bool:
+    """Whether nothing further out will differentiate the results."""
+    return is_plain() and not torch.is_grad_enabled()
 
 
 @contextmanager
