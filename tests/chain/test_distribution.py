@@ -100,7 +100,7 @@ def test_many_paths_keep_their_precision_beside_a_large_log_z():
 @pytest.mark.parametrize("paths", [1, 2])
 def test_paths_that_are_barred_missing_or_out_of_range(paths):
     transitions = torch.tensor([[0, -math.inf], [0, 0]])
-    distribution = LinearChain(torch.zeros(2, 2), transitions)
+    distribution = LinearChain(torch.zeros(2, 2), transitions, validate_args=True)
 
     def log_prob(*path):
         return distribution.log_prob(torch.tensor([path] * paths)).tolist()
