@@ -25,12 +25,13 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 
-# Each stage's steps, and its limit in seconds: under 9 minutes in all. The steps of a stage run
+# Each stage's steps, and its limit in seconds: under 10 minutes in all. The steps of a stage run
 # side by side, so whatever is timed has a stage to itself.
 STAGES = {
     ("build",): 120,
     ("check", "tests", *TOOLS): 150,
     ("layer",): 110,
+    ("inference",): 30,
     ("trainer",): 90,
     ("reproduce",): 60,
 }
@@ -76,6 +77,7 @@ def command_for(step: str, options: argparse.Namespace) -> list[str] | str:
         "build": [python, "-m", "crf_torch", "build"],
         "check": [python, "-m", "crf_torch", "info", "--check"],
         "layer": [python, "benchmarks/layer.py", "--device", options.device],
+        "inference": [python, "benchmarks/inference.py", "--device", options.device],
         "trainer": [python, "benchmarks/trainer.py", str(options.data), "--device", options.device],
     }[step]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crf_torch import _native, functional
 from crf_torch._native.status import libraries
-from crf_torch.chain import inference
+from crf_torch.chain import entropy, inference, nbest, pairs, sampling, spans
 from crf_torch.chain.inputs import Chain
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.expansion import collect_attributes, find_attributes
@@ -43,6 +43,8 @@ def check_devices() -> Iterator[Outcome]:
         "chain, extreme scores": partial(chain_results, labels=9, extreme=True),
         "chain, summed loss": partial(chain_results, labels=9, summed=True),
         "chain, second derivatives": partial(chain_results, labels=9, second_order=True),
+        "chain, best paths": partial(best_paths_results, labels=9),
+        "chain, posterior": partial(posterior_results, labels=9),
         "sparse module": partial(sparse_results, labels=22),
         "sparse module, edges": partial(sparse_results, labels=22, weights="edges"),
         "sparse training": partial(training_results, labels=22),
@@ -144,6 +146,31 @@ def chain_results(
         # Paths may tie, so judge the path by its own likelihood.
         best = functional.log_likelihood(emissions, path, transitions, start, end, mask)
     return [likelihood, *gradients, log_partition, marginals, score, best + log_partition]
+
+
+def _barred_chain(device: torch.device, dtype: torch.dtype, labels: int) -> Chain:
+    """Label 0 follows only itself."""
+    generator = torch.Generator().manual_seed(labels)
+    shapes = [(len(RAGGED), max(RAGGED), labels), (labels, labels), (labels,), (labels,)]
+    scores = [_scores(generator, *shape).to(device, dtype) for shape in shapes]
+    scores[1][1:, 0] = -torch.inf
+    mask = torch.arange(max(RAGGED)) < torch.tensor(RAGGED)[:, None]
+    mask[0, 3] = False
+    return Chain._make((*scores, mask.to(device), None, False))
+
+
+def best_paths_results(device: torch.device, dtype: torch.dtype, *, labels: int) -> list[Tensor]:
+    tags, scores = nbest.topk(_barred_chain(device, dtype, labels), 7)
+    return [tags, scores.nan_to_num(nan=torch.nan, neginf=0)]
+
+
+def posterior_results(device: torch.device, dtype: torch.dtype, *, labels: int) -> list[Tensor]:
+    chain, generator = _barred_chain(device, dtype, labels), torch.Generator().manual_seed(0)
+    uniforms = torch.rand(3, *chain.emissions.shape[:2], generator=generator, dtype=torch.float64)
+    paths = sampling.paths_at(chain, uniforms.to(device))
+    places = torch.tensor([[0, 1, 6], [3, 0, 12], [3, 4, 5], [4, 2, 5]], device=device)
+    span_values = spans.span_log_probability(chain, paths[0], places)
+    return [paths, span_values, entropy.entropy(chain), pairs.pair_marginals(chain)]
 
 
 def _sparse_problem(

@@ -10,7 +10,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.mark.parametrize("page", ["layer", "sparse", "optimizers"])
+@pytest.mark.parametrize("page", ["layer", "constraints", "inference", "sparse", "optimizers"])
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
