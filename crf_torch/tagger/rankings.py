@@ -14,10 +14,12 @@ from torch import Tensor
 from crf_torch.chain import inference, nbest
 from crf_torch.chain.inputs import Chain
 from crf_torch.data.corpus import Corpus
+from crf_torch.memory import require_memory
 from crf_torch.tagger.pipeline import Pipeline
 
 # Tokens x labellings x (labels + the few numbers that each line of output needs), in one part.
 _PART_SIZE, _NUMBERS_A_LINE = 2**21, 16
+_BYTES_A_LINE = 160  # at the peak, for each token of each labelling
 
 
 class Labelling(NamedTuple):
@@ -56,8 +58,16 @@ def rankings(
         yield Ranking(corpus, tags, certain, np.zeros((0, labels), np.float32))
         return
     pipeline.check(corpus)
-    longest = int(np.diff(corpus.sequence_offsets).max())
+    lengths = np.diff(corpus.sequence_offsets)
+    longest, first = int(lengths.max()), int(corpus.sequence_offsets[lengths.argmax()])
     count = min(int(count), labels ** min(longest, int(count).bit_length()))  # no more exist
+    if count * longest > _PART_SIZE:
+        require_memory(
+            count * longest * _BYTES_A_LINE,
+            torch.device("cpu"),
+            f"{corpus.locate(first)}: {count:,} labellings of this sequence of {longest:,} tokens",
+            "ask for fewer, or split the sequence",
+        )
     tokens = min(pipeline.tokens_a_part, 1 + _PART_SIZE // (count * (labels + _NUMBERS_A_LINE)))
     for part in corpus.each_part(tokens):
         yield _ranking(pipeline, part, count, marginals)

@@ -92,6 +92,8 @@ def test_n_is_checked_and_may_exceed_the_paths():
     for n in (0, 10**30):
         with pytest.raises(ValueError, match="n must be from 1 to 65,536"):
             tagger.nbest([], n)
+    with pytest.raises(MemoryError, match=r"data\[1\]\[0\]: 65,536 labellings of .* ask for fewer"):
+        tagger.nbest([["a"], ["a"] * 500_000], 65536)
     with pytest.raises(TypeError, match="n must be an integer, got float"):
         tagger.nbest(WORDS, 2.0)
     with pytest.raises(ValueError, match="3 columns, but the model was trained on 1"):
