@@ -14,8 +14,8 @@ from crf_torch.data.expansion import collect_attributes
 from crf_torch.data.files import FilePath
 from crf_torch.data.presets import resolve_template, word_columns
 from crf_torch.data.template import Template, has_transitions
+from crf_torch.memory import require_memory
 from crf_torch.models import SparseCRF
-from crf_torch.models.memory import require_memory
 from crf_torch.sparse.pattern import Pattern, observed_transitions
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions

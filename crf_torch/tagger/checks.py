@@ -7,7 +7,7 @@ import torch
 
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.corpus import Bags, Corpus
-from crf_torch.models.memory import format_bytes
+from crf_torch.memory import format_bytes
 from crf_torch.tagger.schemes import check_scheme
 from crf_torch.tagger.scoring import stray_labels
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.room import Indices, ranges, with_room
-from crf_torch.models.memory import require_memory
+from crf_torch.memory import require_memory
 from crf_torch.sparse.pattern import Pattern
 
 Planes = NDArray[np.float32]

@@ -5,10 +5,10 @@ from itertools import pairwise, product
 import pytest
 import torch
 
+from crf_torch import memory
 from crf_torch.data.expansion import spell_attributes
 from crf_torch.data.formats import parse_corpus, read_corpus
 from crf_torch.data.lists import from_lists
-from crf_torch.models import memory
 from crf_torch.tagger import building
 from crf_torch.tagger import pipeline as pipelines
 from crf_torch.tagger.options import ModelOptions
