@@ -143,6 +143,17 @@ def checked_labels(batch: SparseBatch, labels: Tensor) -> Tensor:
     return labels.long()
 
 
+def check_allowed(batch: SparseBatch, allowed: Tensor, num_labels: int) -> None:
+    if not isinstance(allowed, Tensor):
+        raise TypeError(f"allowed must be a tensor, got {type(allowed).__name__}")
+    shape = (batch.num_tokens, num_labels)
+    if (allowed.dtype, allowed.shape, allowed.device) != (torch.bool, shape, batch.device):
+        raise ValueError(
+            f"allowed must be torch.bool of shape {shape} on {batch.device}, with a row for "
+            f"each token, got {describe(allowed)} on {allowed.device}"
+        )
+
+
 def check_is_batch(batch: object) -> None:
     if not isinstance(batch, SparseBatch):
         raise TypeError(

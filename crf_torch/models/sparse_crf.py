@@ -17,18 +17,19 @@ from crf_torch.chain.constraints import Constraints, biases, check_constraints
 from crf_torch.chain.inputs import Chain, Paths
 from crf_torch.chain.modes import is_plain
 from crf_torch.chain.spans import span_log_probability
-from crf_torch.data.batch import SparseBatch, check_is_batch, checked_labels, describe
-from crf_torch.models import sizes
+from crf_torch.data.batch import (
+    SparseBatch,
+    check_allowed,
+    check_is_batch,
+    checked_labels,
+    describe,
+)
+from crf_torch.models import saved_state, sizes
 from crf_torch.models.structure import choose_structure
 from crf_torch.sparse.linear import Design
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.sparse.rows import narrowed
 from crf_torch.sparse.runs import runs_of
-
-# What the state_dict of a model with a pattern holds besides its weights.
-_STRUCTURE = ("weight_offsets", "weight_columns", "transition_pattern")
-# What that of a model with constraints holds of them.
-_CONSTRAINTS = ("allowed_transitions", "allowed_start", "allowed_end")
 
 
 class SparseCRF(nn.Module):
@@ -86,24 +87,10 @@ class SparseCRF(nn.Module):
         cls, state_dict: Mapping[str, Tensor], *, sparse: bool = False
     ) -> SparseCRF:
         """A copy of the model that gave `state_dict`, with its shape, dtype and device."""
-        has_pattern = any(name in state_dict for name in _STRUCTURE)
-        is_constrained = any(name in state_dict for name in _CONSTRAINTS)
-        for name in (
-            "weight",
-            "transitions",
-            *_STRUCTURE * has_pattern,
-            *_CONSTRAINTS * is_constrained,
-        ):
-            if not isinstance(state_dict.get(name), Tensor):
-                raise ValueError(f"this is no state_dict of a SparseCRF: it has no tensor {name!r}")
-        weight = state_dict["weight"]
-        if not weight.is_floating_point() or weight.dim() != (1 if has_pattern else 2):
-            raise ValueError(f"this is no state_dict of a SparseCRF: weight is {describe(weight)}")
-        constraints = Constraints(*map(state_dict.get, _CONSTRAINTS)) if is_constrained else None
-        if has_pattern:
-            offsets, columns, mask = (state_dict[name].clone() for name in _STRUCTURE)
-            pattern = Pattern(offsets, columns, mask.shape[0] if mask.dim() else 1)
-            model = cls._from_pattern(pattern, mask, sparse=sparse, constraints=constraints)
+        saved_state.check_complete(state_dict)
+        weight, constraints = state_dict["weight"], saved_state.saved_constraints(state_dict)
+        if structure := saved_state.saved_pattern(state_dict):
+            model = cls._from_pattern(*structure, sparse=sparse, constraints=constraints)
         else:
             with weight.device:
                 model = cls(*weight.shape, sparse=sparse, constraints=constraints)
@@ -352,56 +339,23 @@ class SparseCRF(nn.Module):
             raise ValueError(
                 f"the batch is on {batch.device}, but the weights are on {self.weight.device}"
             )
-        if allowed is None:
-            return
-        if not isinstance(allowed, Tensor):
-            raise TypeError(f"allowed must be a tensor, got {type(allowed).__name__}")
-        shape = (batch.num_tokens, self.num_labels)
-        if (allowed.dtype, allowed.shape, allowed.device) != (torch.bool, shape, batch.device):
-            raise ValueError(
-                f"allowed must be torch.bool of shape {shape} on {batch.device}, with a row for "
-                f"each token, got {describe(allowed)} on {allowed.device}"
-            )
-
-    def _constraint_flags(self) -> dict[str, Tensor]:
-        """These are no buffers, so that the meta device and `to_empty` can't wipe them."""
-        if (rules := self._constraints) is None:
-            return {}
-        return dict(zip(_CONSTRAINTS, (rules.transitions, rules.start, rules.end), strict=True))
+        if allowed is not None:
+            check_allowed(batch, allowed, self.num_labels)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        destination.update(
-            {prefix + name: flags for name, flags in self._constraint_flags().items()}
-        )
+        for name, flags in saved_state.constraint_entries(self._constraints).items():
+            destination[prefix + name] = flags
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Weights mean nothing under another pattern, and have not learnt what constraints bar."""
-        structure = {**self._buffers, **self._constraint_flags()}
-        for name in (*_STRUCTURE, *_CONSTRAINTS):
-            own, given = structure.get(name), state_dict.get(prefix + name)
-            if given is None:
-                continue
-            if own is not None and own.is_meta:
-                problem = "is on the meta device, which has lost which weights exist"
-            elif own is None or not _equal(own, given):
-                what = "constraints" if name in _CONSTRAINTS else "edge or observed weights"
-                problem = f"differs: the saved model has other {what}"
-            else:
-                continue
+        own = self._buffers | saved_state.constraint_entries(self._constraints)
+        if problem := saved_state.mismatch(own, state_dict, prefix):
             errors = rest[-1]
-            errors.append(
-                f"{prefix}{name} {problem}; SparseCRF.from_state_dict makes a model to match"
-            )
+            errors.append(problem)
             return
-        for name in _CONSTRAINTS:
+        for name in saved_state.CONSTRAINT_KEYS:
             state_dict.pop(prefix + name, None)  # PyTorch passes a copy
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _equal(own: Any, given: Any) -> bool:
-    is_alike = isinstance(given, Tensor) and given.dtype == own.dtype
-    return is_alike and torch.equal(own, given.to(own.device))
 
 
 def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from crf_torch.data.batch import SparseBatch
+from crf_torch.data.batch import SparseBatch, checked_labels
 from crf_torch.models import SparseCRF
-from crf_torch.models.sparse_crf import checked_labels
 from crf_torch.sparse import reference
 from crf_torch.training import health, rates
 from crf_torch.training.settings import Plan

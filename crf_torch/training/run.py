@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from crf_torch.chain.inputs import IGNORED_TAG
-from crf_torch.data.batch import SparseBatch
+from crf_torch.data.batch import SparseBatch, checked_labels
 from crf_torch.memory import require_memory
 from crf_torch.models import SparseCRF
-from crf_torch.models.sparse_crf import checked_labels
 from crf_torch.sparse.linear import NATIVE_DTYPES
 from crf_torch.training import health
 from crf_torch.training.engine import Task, Weights
