@@ -16,6 +16,7 @@ namespace crf::chain {
 
 // forward_backward returns factor * values, summed if `reduce`, and the gradients that `wanted`
 // asks for, of sum(factor * weights * values). See Gradients in problem.h.
+// For tests, kRedone in `wanted` replaces the values by bool [B]: which sequences needed log space.
 // scale_ multiplies those gradients by a 0-d tensor, in one call, and does nothing if it is 1.
 template <class Library>
 void define_operators(Library& library) {
@@ -28,7 +29,7 @@ void define_operators(Library& library) {
       " Tensor(c!)? start, Tensor(d!)? end) -> ()");
 }
 
-enum Wanted : int64_t { kValuesOnly = 0, kEmissionGradient = 1, kAllGradients = 2 };
+enum Wanted : int64_t { kValuesOnly = 0, kEmissionGradient = 1, kAllGradients = 2, kRedone = 4 };
 
 // Checked, contiguous inputs. Emissions are [B, T, K], [T, B, K] or, with offsets, [N, K].
 // Scores are computed in the dtype of the transitions.
@@ -117,8 +118,10 @@ class Outputs {
         weights_(checked(weights, "weights", inputs.dtype, {inputs.layout.sequences}, values)),
         factor_(factor),
         reduce_(reduce) {
-    require(wanted >= kValuesOnly && wanted <= kAllGradients, "wanted must be 0, 1 or 2, got ",
-            wanted);
+    require(wanted >= kValuesOnly && (wanted & ~kRedone) <= kAllGradients,
+            "wanted must be 0, 1 or 2, or 4 more, got ", wanted);
+    if (wanted & kRedone) redone_ = empty({inputs.layout.sequences}, ScalarType::Bool, values);
+    wanted &= ~kRedone;
     if (wanted >= kEmissionGradient) emissions_ = inputs.allocate(shape_of(inputs.emissions));
     if (wanted < kAllGradients) return;
     transitions_ = inputs.allocate(shape_of(inputs.transitions));
@@ -129,7 +132,8 @@ class Outputs {
   template <class Scalar>
   Gradients<Scalar> gradients() const {
     return {pointer<Scalar>(emissions_), pointer<Scalar>(transitions_), pointer<Scalar>(start_),
-            pointer<Scalar>(end_),       pointer<Scalar>(weights_),     Scalar(factor_)};
+            pointer<Scalar>(end_),       pointer<Scalar>(weights_),     Scalar(factor_),
+            pointer<bool>(redone_)};
   }
 
   // Fills `values`, if they are in host memory, from those of the sequences.
@@ -140,10 +144,12 @@ class Outputs {
                    [&](double value) { return factor_ * value + 0.0; });  // + 0.0: never -0
   }
 
-  ValuesAndGradients tuple() const { return {values, emissions_, transitions_, start_, end_}; }
+  ValuesAndGradients tuple() const {
+    return {redone_.value_or(values), emissions_, transitions_, start_, end_};
+  }
 
  private:
-  OptionalTensor weights_, emissions_, transitions_, start_, end_;
+  OptionalTensor weights_, redone_, emissions_, transitions_, start_, end_;
   double factor_;
   bool reduce_;
 };

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "core/dual.h"
 #include "core/layout.h"
@@ -13,6 +14,8 @@ inline constexpr int64_t kIgnoredTag = -100;
 inline constexpr int kMaxLabels = 8192;
 template <class Scalar>
 inline constexpr Scalar kInfinity = INFINITY;
+template <class Scalar>
+inline constexpr Scalar kSmallest = std::numeric_limits<Scalar>::min();  // of the normal numbers
 
 // How emissions are stored. Only the CUDA kernels read the 16-bit kinds.
 enum class Storage { scalar, float16, bfloat16 };
@@ -67,6 +70,7 @@ struct Gradients {
   Pointer<Number> end{};
   const Scalar* weights = nullptr;  // [sequences], optional
   Scalar factor = 1;
+  bool* redone = nullptr;  // [sequences], optional: whether log space had to take over
 
   CRF_HOST_DEVICE Scalar weight(int64_t sequence) const {
     return weights ? factor * weights[sequence] : factor;
@@ -95,11 +99,28 @@ CRF_HOST_DEVICE Dual<double> sequence_value(bool has_tags, Dual<double> gold, Du
   return {value, has_tags ? gold.tangent - log_z.tangent : log_z.tangent};
 }
 
-// The rescaled recursion is trusted only while every label's incoming mass stays above this floor.
-// Underflow loses at most 2 * labels^2 times the smallest normal number from that mass, which is
-// then below rounding. A sequence that falls under the floor is redone in log space.
+// The rescaled recursion is trusted while every label's incoming mass stays above this floor.
+// Underflow loses at most a unit of 4 * labels^2 * kSmallest from that mass, which is then below
+// rounding. A sequence that falls under the floor is audited: see cpu/audit.h.
 template <class Scalar>
 inline constexpr Scalar kMassFloor = sizeof(Scalar) == 4 ? Scalar(0x1p-78) : Scalar(0x1p-900);
+
+// An audit passes if the units that may have been lost, over Z, are fewer than this: they then
+// change Z by less than a rounding. That ratio also bounds the backward vector, which gets the same
+// room below overflow as the floor gives it, for sums, weights and tangents.
+template <class Scalar>
+CRF_HOST_DEVICE Scalar most_exposure(int labels) {
+  constexpr Scalar kUnits = std::numeric_limits<Scalar>::epsilon() / 2 / (4 * kSmallest<Scalar>);
+  return std::fmin(kUnits / Scalar(labels * labels), 1 / kMassFloor<Scalar>);
+}
+
+// The exponential of `score` less some maximum, kept from 0 unless the score is -inf. The error is
+// no more than that of flushing, and a zero is then always a bar. For scalars and vectors.
+template <class Scalar, class Part>
+CRF_DUAL Part positive_unless_barred(Part exponential, Part score) {
+  const Part least = score > -kInfinity<Scalar> ? Part{} + kSmallest<Scalar> : Part{};
+  return exponential < least ? least : exponential;
+}
 
 // Viterbi takes the maximum out of a set of scores, so that a common offset costs no precision. A
 // maximum above this may be an outlier that no path can use, and would swamp the others; then only

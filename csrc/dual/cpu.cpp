@@ -19,7 +19,7 @@ Results forward_backward(Tensor emissions, Tensor transitions, OptionalTensor st
     const auto problem = inputs.problem<Scalar>(false);
     chain::check_contents(problem);
     const chain::Outputs outputs(inputs, weights, factor, reduce, wanted);
-    const chain::Outputs tangents(inputs, std::nullopt, factor, reduce, wanted);
+    const chain::Outputs tangents(inputs, std::nullopt, factor, reduce, wanted & ~chain::kRedone);
     std::vector<double> values(inputs.layout.sequences), value_tangents(values.size());
     ForwardBackward<Scalar>().run(problem, given.direction<Scalar>(), outputs.gradients<Scalar>(),
                                   tangents.gradients<Scalar>(), values.data(),

@@ -18,7 +18,7 @@ Results with_tangents(Tensor emissions, Tensor transitions, OptionalTensor start
   return with_scalar(inputs.dtype, [&]<class Scalar>(Scalar) {
     const auto problem = inputs.problem<Scalar>(true);
     const chain::Outputs outputs(inputs, weights, factor, reduce, wanted);
-    const chain::Outputs tangents(inputs, std::nullopt, factor, reduce, wanted);
+    const chain::Outputs tangents(inputs, std::nullopt, factor, reduce, wanted & ~chain::kRedone);
     const auto gradients = outputs.gradients<Scalar>();
     const int64_t bytes = cuda::forward_backward_bytes(scope.queue, problem, gradients);
     const Tensor scratch = empty({bytes}, ScalarType::Byte, emissions);

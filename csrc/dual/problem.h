@@ -33,7 +33,7 @@ chain::Problem<Dual<Scalar>> along(const chain::Problem<Scalar>& problem,
           .emission_tangents = direction.emissions};
 }
 
-// Both must have the same arrays. The weights and factor of `gradients` apply to both.
+// Both must have the same arrays. The weights, factor and flags are those of `gradients`.
 template <class Scalar>
 chain::Gradients<Dual<Scalar>> paired(const chain::Gradients<Scalar>& gradients,
                                       const chain::Gradients<Scalar>& tangents) {
@@ -42,7 +42,8 @@ chain::Gradients<Dual<Scalar>> paired(const chain::Gradients<Scalar>& gradients,
           .start = {gradients.start, tangents.start},
           .end = {gradients.end, tangents.end},
           .weights = gradients.weights,
-          .factor = gradients.factor};
+          .factor = gradients.factor,
+          .redone = gradients.redone};
 }
 
 }  // namespace crf::dual

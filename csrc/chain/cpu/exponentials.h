@@ -11,7 +11,7 @@ class Exponentials {
   using Scalar = Plain<Number>;
 
  public:
-  PanelMatrix<Number> matrix, transposed;  // each column of `matrix` peaks at 1
+  PanelMatrix<Number> matrix, transposed;  // columns of `matrix` peak at 1; only bars are 0
 
   void prepare(const Problem<Number>& problem, int64_t longest, bool for_backward) {
     const Width<Scalar> width{problem.labels};
@@ -66,7 +66,9 @@ class Exponentials {
         const Vector<Number> scores = width.scores(row(i), j);
         const Vector<Scalar> plain = value_of(scores), peak = simd::load(peaks + j);
         const Vector<Scalar> below = plain == peak ? Vector<Scalar>{} : plain - peak;
-        simd::store(matrix.at(i, j), simd::exp(with_value(scores, below)));
+        const Vector<Number> element = simd::exp(with_value(scores, below));
+        simd::store(matrix.at(i, j),
+                    with_value(element, positive_unless_barred<Scalar>(value_of(element), plain)));
       }
     }
     shift_per_step_ = subtract_max(peaks, width, peaks);

@@ -22,6 +22,7 @@ class ForwardBackward {
     const bool wants_pairs = gradients.transitions && !problem.per_position;
     const int64_t sum_count = (2 + wants_pairs * labels) * stride;
     fill_numbers(values, problem.layout.sequences);
+    if (gradients.redone) std::fill_n(gradients.redone, problem.layout.sequences, false);
     {  // not around for_each: a thread that starts there would inherit the mode for good
       const simd::FlushDenormals flush;
       exponentials_.prepare(problem, schedule_.longest(), bool(gradients.emissions));
@@ -56,7 +57,7 @@ class ForwardBackward {
 
  private:
   struct Worker {
-    Buffer<Scalar> rows[4];
+    Buffer<Scalar> rows[5];
     Buffer<double> log_rows, sum_memory;
     Sums sums{};  // gradients of start, end, and each row of shared transitions
   };
@@ -115,6 +116,7 @@ class ForwardBackward {
     for (int row = 0; row < size; ++row) {
       const Sequence& sequence = group[row];
       if (std::isnan(value_of(log_z[row]))) {
+        if (task.gradients.redone) task.gradients.redone[sequence.index] = true;
         LogSpace<Number> redo(problem, sequence, task.worker.log_rows);
         if (record(sequence, redo.forward()) && task.gradients.emissions) {
           redo.backward(marginal_weight(sequence), task.sink);

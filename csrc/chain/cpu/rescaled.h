@@ -6,7 +6,7 @@
 //
 // Scaling by a power of two is exact and needs no logarithm, and since r_t comes from the step
 // before, finding it overlaps with the product. The smallest entry of u_{t-1} E is checked against
-// kMassFloor.
+// kMassFloor; under it, audit.h decides whether the result stands.
 //
 // On dual numbers, the tangent of log u_t is the mean of the direction's sum along the paths so
 // far. It would grow with t, and cancel against that of b_t. So r_t has a tangent too, which takes
@@ -14,9 +14,9 @@
 #pragma once
 
 #include <numbers>
+#include <utility>
 
-#include "chain/cpu/exponentials.h"
-#include "chain/cpu/schedule.h"
+#include "chain/cpu/audit.h"
 
 namespace crf::chain::cpu {
 
@@ -41,7 +41,7 @@ class Rescaled {
 
  public:
   Rescaled(const Problem<Number>& problem, const Exponentials<Number>& exponentials, Group group,
-           Width<Scalar, Fixed> width, Buffer<Scalar> (&memory)[4])
+           Width<Scalar, Fixed> width, Buffer<Scalar> (&memory)[5])
       : problem_(problem),
         exponentials_(exponentials),
         group_(group),
@@ -49,7 +49,8 @@ class Rescaled {
         u_(memory[0], group, width.stride()),
         w_(memory[1], group, width.stride()),
         marginals_(reserve_numbers<Number>(memory[2], kRows * width.padded())),
-        edge_memory_(memory[3]) {}
+        edge_memory_(memory[3]),
+        audit_memory_(memory[4]) {}
 
   // log_z[row] is NaN where this recursion cannot be trusted.
   void forward(Wide<Number>* log_z, bool for_backward) {
@@ -66,9 +67,17 @@ class Rescaled {
         with_count<kRows>(rows, [&](auto count) { forward_steps<count>(Stretch(group_, rows)); });
       }
     }
+    Scalar losses[kRows];
+    bool audited = false;
     for (int row = 0; row < size; ++row) {
       const Number mass = width_.sum(u_.at(row, group_[row].length - 1));
-      const bool trusted = value_of(mass) >= kMassFloor<Scalar> && !underflowed_[row];
+      bool trusted = value_of(mass) >= kMassFloor<Scalar> && !under_floor_[row];
+      if (!trusted && value_of(mass) > 0) {
+        if (!std::exchange(audited, true)) {
+          Audit<Number>(problem_, exponentials_, group_, u_, w_, audit_memory_).run(losses);
+        }
+        trusted = losses[row] < value_of(mass) * most_exposure<Scalar>(width_.labels);
+      }
       inverse_mass_[row] = reciprocal(mass);
       log_z[row] = logarithm(Wide<Number>(mass)) + exponents_[row] * std::numbers::ln2 +
                    (trusted ? shifts[row] : NAN);
@@ -154,7 +163,7 @@ class Rescaled {
                                  });
     }
     for (int row = 0; row < Rows; ++row) {
-      underflowed_[row] |= simd::min_across(least[row])[0] < kMassFloor<Scalar>;
+      under_floor_[row] |= simd::min_across(least[row])[0] < kMassFloor<Scalar>;
     }
   }
 
@@ -247,7 +256,7 @@ class Rescaled {
                                 advance(0, t, j, incoming, scale);
                               });
     }
-    underflowed_[0] = simd::min_across(least)[0] < kMassFloor<Scalar>;
+    under_floor_[0] = simd::min_across(least)[0] < kMassFloor<Scalar>;
     return shift;
   }
 
@@ -289,11 +298,12 @@ class Rescaled {
   const Trellis<Number> u_, w_;
   const Pointer<Number> marginals_;  // [kRows, padded], of the position in hand
   Buffer<Scalar>& edge_memory_;
+  Buffer<Scalar>& audit_memory_;
   Pointer<Number> edges_{};  // E_t is at (t - 1) * edge_step_
   int64_t edge_step_ = 0;
   int64_t exponents_[kRows] = {};
   double means_[kRows] = {};
-  bool underflowed_[kRows] = {};
+  bool under_floor_[kRows] = {};
   Number inverse_mass_[kRows] = {};
 };
 

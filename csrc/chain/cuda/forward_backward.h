@@ -51,7 +51,8 @@ class ForwardBackward {
     if constexpr (!kIsDual<Number>) {
       if (work_.chunks > 1) find_borders<false>(queue_, work_, gradients_.emissions);
     }
-    if (work_.chunks == 1 || gradients_.emissions) {  // the borders alone give the values
+    const bool recurs = work_.chunks == 1 || gradients_.emissions;  // the borders alone give values
+    if (recurs) {
       run_rescaled(queue_, work_, exponentials_, gradients_, settled_);
       if (problem.per_position) {
         write_edges(queue_, work_, gradients_, settled_);
@@ -61,7 +62,7 @@ class ForwardBackward {
         run_log_space(partial_.sums, int64_t(problem.labels) * problem.labels);
       }
     }
-    sum_totals(queue_, work_, gradients_, partial_, values, report);
+    sum_totals(queue_, work_, gradients_, partial_, recurs ? settled_ : nullptr, values, report);
   }
 
  private:

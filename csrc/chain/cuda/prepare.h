@@ -5,7 +5,7 @@
 
 namespace crf::chain::cuda {
 
-// exp(transitions - peaks) and its transpose, each [K, K]. Viterbi leaves them null.
+// exp(transitions - peaks) and its transpose, each [K, K], and 0 only at bars. Null for Viterbi.
 template <class Number>
 struct Exponentials {
   Number* matrix = nullptr;
@@ -83,7 +83,7 @@ CRF_DEVICE void prepare_columns(const Work<Number>& work, Exponentials<Number> o
   for (int64_t i = warp_index(); i < labels && out.matrix; i += warp_count()) {
     const Number score = scores[i * labels];
     const Scalar below = value_of(score) == peak ? 0 : value_of(score) - peak;
-    const Number element = exponential(with_value(score, below));
+    const Number element = positive_exponential(with_value(score, below), value_of(score));
     out.matrix[i * labels + column] = element;
     if (out.transposed) out.transposed[column * labels + i] = element;
   }
@@ -200,7 +200,8 @@ void gather_kernel(Work<Number> work, MaskedOutputs<Number> masked) {
     const Number score = (work.emission(token, j) - own.amount) +
                          (before ? before[j] - from_before.amount : Number{}) +
                          (after ? after[j] - from_after.amount : Number{});
-    work.row(slot)[j] = kFor == Recursion::rescaled ? exponential(score) : score;
+    work.row(slot)[j] =
+        kFor == Recursion::rescaled ? positive_exponential(score, value_of(score)) : score;
     if (work.chunks > 1) {
       work.log_states[slot * labels + j] =
           value_of(work.state(token, j, place.first(), place.last())) - finite_or_zero(shift);

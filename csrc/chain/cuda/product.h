@@ -31,6 +31,14 @@ struct EdgeTotal : Total<Number> {
   }
 };
 
+// The same for the audit, in which only a bar may be 0.
+template <class Number>
+struct PositiveEdgeTotal : EdgeTotal<Number> {
+  static CRF_DEVICE Number element(Number stored, Plain<Number> shift) {
+    return positive_exponential(stored - shift, value_of(stored));
+  }
+};
+
 // The lowest index wins a tie. add() and append() take terms in rising order of index.
 template <class Scalar>
 struct Best {
@@ -132,8 +140,8 @@ class MemoryProduct {
   using Result = Sum;
   // Exponentials and dual numbers need more registers than a thread of the largest block may have.
   static constexpr int kThreads =
-      Owned == 1 && !kIsDual<Number> && !std::is_same_v<Sum, EdgeTotal<Number>> ? 1024
-                                                                                : kTileLabels;
+      Owned == 1 && !kIsDual<Number> && !std::is_base_of_v<EdgeTotal<Number>, Sum> ? 1024
+                                                                                   : kTileLabels;
   static constexpr int kOwned = Owned, kAhead = Owned == 1 ? 1 : 0;
   static constexpr bool kStreams = true;  // it has stream()
 

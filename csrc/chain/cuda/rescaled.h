@@ -46,6 +46,7 @@ class RescaledSpan {
         span_(span),
         labels_(work.problem.labels),
         owner_(labels_),
+        shared_bytes_(shared_bytes),
         product_(labels_, shared_bytes) {}
 
   // Returns log Z less the shifts, which is NaN if the recursion cannot be trusted.
@@ -59,17 +60,14 @@ class RescaledSpan {
     }
     if constexpr (!kEdges) product_.load(matrix);
 
-    struct Slot {
-      Vector emissions;
-      Edge edge;
-    };
     int64_t exponents = 0;
     Scalar least = 1;
     const Number* ahead = own_row(begin) - stride;
     Number *w = own_row(begin), *before = w + labels_;
     EdgeCursor<Number> edges(work_, begin);
     const auto load = [&](bool wanted) {
-      return Slot{owner_.read(ahead += stride, Number{}, wanted), edges.next(kEdges && wanted, 1)};
+      return ForwardSlot{owner_.read(ahead += stride, Number{}, wanted),
+                         edges.next(kEdges && wanted, 1)};
     };
     // On dual numbers, the next r_t takes the mean tangent out of u.
     Scalar mean = 0;
@@ -80,18 +78,18 @@ class RescaledSpan {
         means += mean = mass.tangent / mass.value;
       }
     };
-    const auto step = [&](const Slot& slot) {
+    const auto step = [&](const ForwardSlot& slot) {
       unsigned exponent = 0;
       owner_.each(
           [&](int n) { exponent = std::max(exponent, Exponent<Scalar>::of(value_of(u_[n]))); });
       Sums incoming;
-      use(slot.edge, false);
+      use(product_, slot.edge, false);
       exponents += exponent = product_.template apply<true>(u_, incoming, exponent);
       Number scale = constant<Number>(Exponent<Scalar>::cancel(exponent));
       if constexpr (kIsDual<Number>) scale.tangent = -mean * scale.value, mean = 0;
       owner_.each([&](int n) {
         const Number emission = slot.emissions[n] * scale;
-        owner_.write(w, n, emission, keep);
+        owner_.write(w, n, emission);
         owner_.write(before, n, u_[n], keep);
         least = std::fmin(least, owner_.has(n) ? value_of(incoming[n].value) : least);
         u_[n] = incoming[n].value * emission;
@@ -106,8 +104,8 @@ class RescaledSpan {
       const Vector exit = exponentiated(work_.exits);
       owner_.each([&](int n) { b_[n].value = exit[n]; });
     }
-    const Number mass = normalise(least >= kMassFloor<Scalar> ? 0 : NAN);
-    if (!(value_of(mass) >= kMassFloor<Scalar>)) return filler<Wide<Number>>(NAN);
+    const Number mass = normalise();
+    if (!is_trusted(-block_reduce(-least, Max{}), value_of(mass))) return filler<Wide<Number>>(NAN);
     exponents -= (span_.end - begin) * Exponent<Scalar>::kBias;
     Wide<Number> log_mass = logarithm(Wide<Number>(mass)) + exponents * 0.6931471805599453;
     if constexpr (kIsDual<Number>) log_mass.tangent += means;
@@ -162,14 +160,19 @@ class RescaledSpan {
     pipelined<Product::kAhead, 64>(
         last - span_.begin, load,
         [&](const Slot& slot) {
-          use(slot.edge, true);
+          use(product_, slot.edge, true);
           product_.template apply<false>(emit(slot), b_, 0);
         },
-        [&] { normalise(0); });
+        [&] { normalise(); });
     emit(read(row, work_.tokens + span_.begin, work_.tags + span_.begin, true));
   }
 
  private:
+  struct ForwardSlot {
+    Vector emissions;
+    Edge edge;
+  };
+
   CRF_DEVICE Number* own_row(int64_t slot) const { return work_.row(slot) + threadIdx.x; }
 
   // This span's row of an array of logarithms at the chunks' borders.
@@ -181,16 +184,65 @@ class RescaledSpan {
     return part;
   }
 
-  CRF_DEVICE void use(Edge edge, bool transposed) {
+  // Given the least that a label received, and the final mass.
+  CRF_DEVICE bool is_trusted(Scalar least, Scalar mass) {
+    if (mass >= kMassFloor<Scalar> && least >= kMassFloor<Scalar>) return true;
+    // The audit does not see what underflow took from a chunk's exit.
+    if (!(span_.closes ? mass > 0 : mass >= kMassFloor<Scalar>)) return false;
     if constexpr (kEdges) {
-      product_.stream(work_.problem.matrix_into(span_.sequence, edge.token), edge.shift,
-                      transposed);
+      MemoryProduct<Number, PositiveEdgeTotal<Number>, kOwned> product(labels_, shared_bytes_);
+      return exposure(product) < most_exposure<Scalar>(labels_);
+    } else {
+      return exposure(product_) < most_exposure<Scalar>(labels_);
     }
   }
 
-  // Scales b so that the marginals u * b sum to 1. Returns what they, and `extra`, summed to.
-  CRF_DEVICE Number normalise(Scalar extra) {
-    Number own = constant<Number>(extra);
+  // The audit of cpu/audit.h: returns d_last . b_last, and clears w_t where no path arrives.
+  // Here e_t is 0 only at a bar, and so is e_t r_t, because a GPU keeps denormals.
+  template <class AnyProduct>
+  CRF_DEVICE Scalar exposure(AnyProduct& product) {
+    const int64_t begin = span_.begin + span_.opens, stride = work_.row_size;
+    Vector d;
+    owner_.each([&](int n) {
+      const int64_t entry = int64_t(blockIdx.x) * labels_ + threadIdx.x + n * kTileLabels;
+      d[n] = constant<Number>(owner_.has(n) &&
+                              (span_.opens ? value_of(own_row(span_.begin)[n * kTileLabels]) > 0
+                                           : work_.entries[entry] > -kInfinity<double>));
+    });
+    const Number* ahead = own_row(begin) - stride;
+    Number* w = own_row(begin);
+    EdgeCursor<Number> edges(work_, begin);
+    const auto load = [&](bool wanted) {
+      return ForwardSlot{owner_.read(ahead += stride, Number{}, wanted),
+                         edges.next(kEdges && wanted, 1)};
+    };
+    pipelined<Product::kAhead>(span_.end - begin, load, [&](const ForwardSlot& slot) {
+      Part<typename AnyProduct::Result, kOwned> sums;
+      use(product, slot.edge, false);
+      product.template apply<false>(d, sums, 0);
+      owner_.each([&](int n) {
+        const Scalar incoming = value_of(sums[n].value), emission = value_of(slot.emissions[n]);
+        const bool reached = incoming != 0 && emission != 0;
+        owner_.write(w, n, Number{}, !reached);
+        d[n] = constant<Number>(reached ? (incoming + 1) * emission + 1 : 0);
+      });
+      w += stride;
+    });
+    Scalar own = 0;
+    owner_.each([&](int n) { own += value_of(d[n]) * value_of(b_[n].value); });
+    return block_reduce(own, Add{});
+  }
+
+  template <class AnyProduct>
+  CRF_DEVICE void use(AnyProduct& product, Edge edge, bool transposed) const {
+    if constexpr (kEdges) {
+      product.stream(work_.problem.matrix_into(span_.sequence, edge.token), edge.shift, transposed);
+    }
+  }
+
+  // Scales b so that the marginals u * b sum to 1. Returns what they summed to.
+  CRF_DEVICE Number normalise() {
+    Number own{};
     owner_.each([&](int n) { own += u_[n] * b_[n].value; });
     const Number mass = block_reduce(own, Add{}), inverse = reciprocal(mass);
     owner_.each([&](int n) { b_[n].value *= inverse; });
@@ -201,6 +253,7 @@ class RescaledSpan {
   const Span span_;
   const int labels_;
   const Owner<kOwned> owner_;
+  const size_t shared_bytes_;
   Product product_;
   Vector u_;
   Sums b_;

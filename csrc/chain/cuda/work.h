@@ -197,6 +197,13 @@ struct Work {
   }
 };
 
+// exp(below), where `below` is `score` less some maximum. See positive_unless_barred.
+template <class Number>
+CRF_DEVICE Number positive_exponential(Number below, Plain<Number> score) {
+  const Number result = exponential(below);
+  return with_value(result, positive_unless_barred<Plain<Number>>(value_of(result), score));
+}
+
 template <class Value>
 CRF_DEVICE Value finite_or_zero(Value value) {
   return std::isfinite(value) ? value : Value(0);

@@ -23,7 +23,25 @@ def cases():
             yield f"chain-{labels}-extreme", partial(chain_results, **size, extreme=True)
     yield "chain-long", partial(chain_results, labels=3, lengths=(1030, 0, 40))
     yield "chain-long-extreme", partial(chain_results, labels=2, lengths=(1030,), extreme=True)
+    for labels in (5, 33, 130):
+        yield f"chain-{labels}-zeros", partial(results_with_zeros, labels=labels)
+    yield "chain-zeros-per-position", partial(results_with_zeros, labels=33, per_position=True)
     yield "chain-tiled", tiled_results
+
+
+def results_with_zeros(device, dtype, *, labels, per_position=False, second_order=False):
+    """A left-to-right model: most labels are out of reach, and the audit passes."""
+    generator = torch.Generator().manual_seed(labels)
+    shapes = (3, 4, labels), (*[3, 3] * per_position, labels, labels), (labels,)
+    emissions, transitions, start = (torch.randn(each, generator=generator) for each in shapes)
+    transitions[..., torch.ones(labels, labels).triu(2).bool()] = start[1:] = -torch.inf
+    scores = [each.to(device, dtype).requires_grad_() for each in (emissions, transitions, start)]
+    mask = torch.arange(4) < torch.tensor([[4], [0], [2]])
+    log_z = functional.log_partition(*scores, mask=mask.to(device))
+    gradients = torch.autograd.grad(log_z.sum(), scores, create_graph=second_order)
+    if second_order:
+        return [*torch.autograd.grad(gradients[0].square().sum(), scores)]
+    return [log_z.detach(), *gradients]
 
 
 def tiled_results(device, dtype):
