@@ -20,12 +20,8 @@ def partial_log_likelihood(chain: Chain, allowed: Tensor, reduction: str = "none
     chain = checked(chain)
     _check_allowed(allowed, chain.emissions)
     values = _difference(chain, allowed)
-    if reduction == "mean":
-        values = values / max(chain.sequences, 1)
-    elif reduction == "token_mean" and chain.mask is not None:
-        values = values / chain.mask.sum().clamp(min=1)
-    elif reduction == "token_mean":
-        values = values / max(math.prod(chain.emissions.shape[:-1]), 1)
+    if reduction in ("mean", "token_mean"):
+        values = values / _count(chain, reduction).clamp(min=1)
     return (values if reduction == "none" else values.sum()).to(chain.transitions.dtype)
 
 
@@ -41,6 +37,14 @@ def _check_allowed(allowed: Tensor, emissions: Tensor) -> None:
         )
     if allowed.device != emissions.device:
         raise ValueError(f"allowed is on {allowed.device}, but emissions are on {emissions.device}")
+
+
+def _count(chain: Chain, reduction: str) -> Tensor:
+    """What a mean is over. It is a tensor, since export would take max(size, 1) to be the size."""
+    if reduction == "token_mean" and chain.mask is not None:
+        return chain.mask.sum()
+    shape = (chain.sequences,) if reduction == "mean" else chain.emissions.shape[:-1]
+    return chain.emissions.new_ones(shape, dtype=torch.bool).sum()
 
 
 def _difference(chain: Chain, allowed: Tensor) -> Tensor:
