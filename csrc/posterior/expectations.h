@@ -1,8 +1,9 @@
 // The mean of a sum of terms f_t[y_{t-1}, y_t] along the path, and its gradient with f held fixed.
 //
 //   behind_t[j] = sum_i q_t[i, j] (behind_{t-1}[i] + f_t[i, j])       the mean so far, given j
-//   edges_t[i, j] = q_t[i, j] states_t[j] + pairs_t[i, j] (behind_{t-1}[i] + f_t[i, j] -
-//   behind_t[j]) states_{t-1}[i] = sum_j edges_t[i, j]                             the gradients
+//   excess_t[i, j] = behind_{t-1}[i] + f_t[i, j] - behind_t[j]
+//   edges_t[i, j] = q_t[i, j] states_t[j] + pairs_t[i, j] excess_t[i, j]       the gradients
+//   states_{t-1}[i] = sum_j edges_t[i, j]
 //
 // With f = -log q the mean is the entropy, as a sum of terms that are not negative: nothing large
 // cancels, as it does in log Z less the mean score. With an upstream gradient as f, this is the
@@ -13,25 +14,54 @@
 
 namespace crf::posterior {
 
-// Terms are f[i, j] = edge(i, j) + column(j), and one more for the last label.
+// Terms are f[i, j] = edge(i, j) + column(j), and one more for the last label. `behind` takes
+// behind_{t-1} to behind_t[j].
 struct Surprisals {
-  template <class Scalar>
-  CRF_TEAM V edge(const Step<Scalar>& step, int64_t i, int j) const {
-    return -step.log_share(i, j);
+  template <class Scalar, class Shares>
+  CRF_TEAM V edge(const Step<Scalar>&, const Shares& shares, int64_t i, int j) const {
+    return -shares.log(i, j);
   }
   CRF_TEAM V column(V total) const { return team::log(total); }
-  CRF_TEAM V last(V log, double mass) const { return std::log(mass) - log; }
+  CRF_TEAM V last(V log, double log_mass) const { return log_mass - log; }
+
+  // Where one share is nearly the whole, its edge and column would cancel. So -log q is measured
+  // from the leading share: log(lead / share) + log1p(rest / lead).
+  template <class Scalar, class Shares>
+  CRF_TEAM V behind(const Step<Scalar>& step, const Shares& shares, const double* before,
+                    int j) const {
+    V log_lead = team::splat(kNever), lead{}, rest{}, sum{};
+    for (int i = 0; i < step.labels; ++i) log_lead = team::max(shares.log(i, j), log_lead);
+    for (int i = 0; i < step.labels; ++i) {
+      const V share = shares.at(i, j);
+      sum += share > 0 ? share * (before[i] + (log_lead - shares.log(i, j))) : V{};
+      rest += team::min(share, lead);
+      lead = team::max(share, lead);
+    }
+    return step.per_share(sum, j) + team::log1p(lead > 0 ? rest / lead : V{});
+  }
 };
 
 template <class Scalar>
 struct GivenTerms {
   const Scalar* terms;  // [steps, labels, labels]
 
-  CRF_TEAM V edge(const Step<Scalar>& step, int64_t i, int j) const {
+  template <class Shares>
+  CRF_TEAM V edge(const Step<Scalar>& step, const Shares&, int64_t i, int j) const {
     return team::load_scores(terms + (step.index * step.labels + i) * step.labels, j, step.labels);
   }
   CRF_TEAM V column(V) const { return V{}; }
   CRF_TEAM V last(V, double) const { return V{}; }
+
+  template <class Shares>
+  CRF_TEAM V behind(const Step<Scalar>& step, const Shares& shares, const double* before,
+                    int j) const {
+    V sum{};
+    for (int i = 0; i < step.labels; ++i) {
+      const V share = shares.at(i, j);
+      sum += share > 0 ? share * (before[i] + edge(step, shares, i, j)) : V{};
+    }
+    return step.per_share(sum, j);
+  }
 };
 
 // After a filter that found a path.
@@ -42,6 +72,7 @@ struct Expectation {
   const Filter<Scalar>& filter;
   double mass;
   Terms terms;
+  double log_mass = filter.log_mass();
 
   CRF_TEAM_LOOP double mean() const {
     const int labels = filter.labels;
@@ -50,14 +81,11 @@ struct Expectation {
       const Step<Scalar> step = filter.step_into(t);
       const double* const before = behind(t - 1);
       team::sync();
-      team::columns(labels, [&](int j) {
-        V sum{};
-        for (int i = 0; i < labels; ++i) {
-          const V share = step.share(i, j);
-          sum += share > 0 ? share * (before[i] + terms.edge(step, i, j)) : V{};
-        }
-        team::store(behind(t) + j,
-                    step.per_share(sum, j) + terms.column(team::load(step.totals + j)));
+      step.with_shares([&](const auto shares) {
+        team::columns(labels, [&](int j) {
+          const V so_far = terms.behind(step, shares, before, j);
+          team::store(behind(t) + j, so_far);
+        });
       });
     }
     V sum{};
@@ -89,17 +117,19 @@ struct Expectation {
         team::store(state_flow + j, step.per_share(team::load(states + j), j) + flow * rest);
       });
       team::sync();
-      team::rows(labels, [&](int64_t i) {
-        V pair_sum{}, edge_sum{};
-        team::along_row(labels, [&](int j) {
-          const V share = step.share(i, j), pair = share * team::load(marginal_flow + j);
-          const V own = pair * (before[i] + terms.edge(step, i, j));
-          const V edge = pair > 0 ? own + share * team::load(state_flow + j) : V{};
-          add(edges + i * filter.width + j, weight * edge);
-          pair_sum += pair, edge_sum += edge;
+      step.with_shares([&](const auto shares) {
+        team::rows(labels, [&](int64_t i) {
+          V pair_sum{}, edge_sum{};
+          team::along_row(labels, [&](int j) {
+            const V share = shares.at(i, j), pair = share * team::load(marginal_flow + j);
+            const V own = pair * (before[i] + terms.edge(step, shares, i, j));
+            const V edge = pair > 0 ? own + share * team::load(state_flow + j) : V{};
+            add(edges + i * filter.width + j, weight * edge);
+            pair_sum += pair, edge_sum += edge;
+          });
+          const double marginal = team::sum_of_row(pair_sum), state = team::sum_of_row(edge_sum);
+          if (team::leads_row()) marginals[i] = marginal, states[i] = state;
         });
-        const double marginal = team::sum_of_row(pair_sum), state = team::sum_of_row(edge_sum);
-        if (team::leads_row()) marginals[i] = marginal, states[i] = state;
       });
       team::sync();
     }
@@ -111,7 +141,7 @@ struct Expectation {
   // p(y_last = j) times how far the mean given j lies above `centre`.
   CRF_TEAM V excess_at_end(int j, double centre) const {
     const V probability = team::load(filter.masses(filter.last) + j) / mass;
-    const V term = terms.last(team::load(filter.logs(filter.last) + j), mass);
+    const V term = terms.last(team::load(filter.logs(filter.last) + j), log_mass);
     const V excess = team::load(behind(filter.last) + j) + term - centre;
     return probability > 0 ? probability * excess : V{};
   }
@@ -130,7 +160,7 @@ struct Entropies {
     const Filter<Scalar> filter(model, sequence, sequence.memory);
     const double mass = sequence.length ? filter.run() : sequence.sound ? 0 : NAN;
     const double value = mass > 0 ? Expectation<Scalar, Surprisals>{filter, mass, {}}.mean() : mass;
-    if (team::leads()) values[sequence.index] = Scalar(value < 0 ? 0 : value);
+    if (team::leads()) values[sequence.index] = Scalar(value);
   }
 };
 

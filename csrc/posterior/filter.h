@@ -36,10 +36,37 @@ CRF_TEAM_LOOP void exponentiate(const Model<Scalar>& model) {
     team::store(out.floors + j, peak == kNever ? V{} : team::splat(kLeastTotal));
     team::store(out.peaks + j, peak = finite_peak(peak));
     for (int64_t i = 0; i < labels; ++i) {
+      team::store(out.logs + i * out.stride + j, scores(i) - peak);
       team::store(out.matrix + i * out.stride + j, team::exp(scores(i) - peak));
     }
   });
 }
+
+// The two ways to find a step's shares. `log` is the logarithm of `at`.
+struct ProductShares {
+  Exponentials exponentials;
+  const double *logs, *masses;
+
+  CRF_TEAM V at(int64_t i, int j) const {
+    return masses[i] * team::load(exponentials.matrix + i * exponentials.stride + j);
+  }
+  CRF_TEAM V log(int64_t i, int j) const {
+    return logs[i] + team::load(exponentials.logs + i * exponentials.stride + j);
+  }
+};
+
+template <class Scalar>
+struct LogShares {
+  const Scalar* transitions;
+  int labels;
+  const double *logs, *peaks;
+
+  CRF_TEAM V at(int64_t i, int j) const { return team::exp(log(i, j)); }
+  CRF_TEAM V log(int64_t i, int j) const { return arriving(i, j) - team::load(peaks + j); }
+  CRF_TEAM V arriving(int64_t i, int j) const {
+    return team::load_scores(transitions + i * labels, j, labels) + logs[i];
+  }
+};
 
 // The way from one live position into the next.
 template <class Scalar>
@@ -51,19 +78,14 @@ struct Step {
   const double *logs, *masses;  // of the position before
   double *peaks, *totals;
 
-  CRF_TEAM V arriving(int64_t i, int j) const {
-    return team::load_scores(transitions + i * labels, j, labels) + logs[i];
-  }
-  CRF_TEAM bool is_product(int j) const {
-    return exponentials.matrix &&
-           team::all_equal(team::load(peaks + j), team::load(exponentials.peaks + j));
-  }
-  CRF_TEAM V product_share(int64_t i, int j) const {
-    return masses[i] * team::load(exponentials.matrix + i * exponentials.stride + j);
-  }
-  CRF_TEAM V log_share(int64_t i, int j) const { return arriving(i, j) - team::load(peaks + j); }
-  CRF_TEAM V share(int64_t i, int j) const {
-    return is_product(j) ? product_share(i, j) : team::exp(log_share(i, j));
+  // Calls body(shares), with the quicker kind if every column allows it.
+  template <class Body>
+  CRF_TEAM void with_shares(const Body& body) const {
+    bool is_product = exponentials.matrix;
+    team::along_row(is_product ? labels : 0, [&](int j) {
+      is_product &= team::all_equal(team::load(peaks + j), team::load(exponentials.peaks + j));
+    });
+    team::all_of_row(is_product) ? body(product_shares()) : body(log_shares());
   }
 
   // What a column's shares are multiplied by, to add up to `amount`.
@@ -81,22 +103,29 @@ struct Step {
         return record(j, team::load(exponentials.peaks + j), total);
       }
     }
+    const LogShares<Scalar> shares = log_shares();
     V peak = team::splat(kNever), total{};
-    for (int i = 0; i < labels; ++i) peak = team::max(arriving(i, j), peak);
+    for (int i = 0; i < labels; ++i) peak = team::max(shares.arriving(i, j), peak);
     peak = finite_peak(peak);
-    for (int i = 0; i < labels; ++i) total += team::exp(arriving(i, j) - peak);
+    for (int i = 0; i < labels; ++i) total += team::exp(shares.arriving(i, j) - peak);
     return record(j, peak, total);
   }
 
  private:
+  CRF_TEAM ProductShares product_shares() const { return {exponentials, logs, masses}; }
+  CRF_TEAM LogShares<Scalar> log_shares() const { return {transitions, labels, logs, peaks}; }
+
   CRF_TEAM V product_total(int j) const {
+    const ProductShares shares = product_shares();
     V a{}, b{}, c{}, d{};
     int i = 0;
     for (; i + 4 <= labels; i += 4) {
-      a += product_share(i, j), b += product_share(i + 1, j);
-      c += product_share(i + 2, j), d += product_share(i + 3, j);
+      a += shares.at(i, j);
+      b += shares.at(i + 1, j);
+      c += shares.at(i + 2, j);
+      d += shares.at(i + 3, j);
     }
-    for (; i < labels; ++i) a += product_share(i, j);
+    for (; i < labels; ++i) a += shares.at(i, j);
     return a + (b + (c + d));
   }
 
@@ -166,6 +195,18 @@ class Filter {
     }
     team::columns(labels, [&](int j) { sum += team::load(masses(last) + j); });
     return team::sum_of_columns(sum);
+  }
+
+  // The logarithm of a positive result of `run`, precise near 0 too. The largest mass is 1.
+  CRF_TEAM double log_mass() const {
+    V ones{}, rest{};
+    team::columns(labels, [&](int j) {
+      const V mass = team::load(masses(last) + j);
+      ones += mass < 1 ? V{} : mass;
+      rest += mass < 1 ? mass : V{};
+    });
+    const double ties = team::sum_of_columns(ones) - 1;
+    return std::log1p(ties + team::sum_of_columns(rest));
   }
 
  private:

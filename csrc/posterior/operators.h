@@ -108,8 +108,10 @@ class Call {
     // Rows that are a multiple of 256 bytes apart would share a few of a CPU's cache sets.
     const int width = padded(problem.labels);
     const int stride = team::kStep > 1 && width % 32 == 0 ? width + 8 : width;
-    double* const memory = scratch<double>(int64_t(problem.labels + 2) * stride);
-    const Model<Scalar> model{problem, {memory, memory + stride, memory + 2 * stride, stride}};
+    const int64_t size = int64_t(problem.labels) * stride;
+    double* const memory = scratch<double>(2 * (size + stride));
+    double* const logs = memory + 2 * stride;
+    const Model<Scalar> model{problem, {memory, memory + stride, logs, logs + size, stride}};
     device.prepare(model);
     return model;
   }

@@ -41,15 +41,17 @@ struct Pairs {
         team::store(flow + j, step.per_share(team::load(marginals + j), j));
       });
       team::sync();
-      team::rows(labels, [&](int64_t i) {
-        V sum{};
-        team::along_row(labels, [&](int j) {
-          const V pair = step.share(i, j) * team::load(flow + j);
-          team::store_scores(out + i * labels, j, labels, pair);
-          sum += pair;
+      step.with_shares([&](const auto shares) {
+        team::rows(labels, [&](int64_t i) {
+          V sum{};
+          team::along_row(labels, [&](int j) {
+            const V pair = shares.at(i, j) * team::load(flow + j);
+            team::store_scores(out + i * labels, j, labels, pair);
+            sum += pair;
+          });
+          const double marginal = team::sum_of_row(sum);
+          if (team::leads_row()) marginals[i] = marginal;
         });
-        const double marginal = team::sum_of_row(sum);
-        if (team::leads_row()) marginals[i] = marginal;
       });
       team::sync();
     }

@@ -5,14 +5,17 @@
 
 namespace crf::posterior {
 
-// A share of 0 is never chosen. Where rounding leaves the sum short, the largest is.
-template <class Share>
+// The first label at which the sum of the shares passes `target`, so never one whose share is 0.
+// Where rounding leaves the sum short, the likeliest. Cheap shares are all added, with no branch.
+template <bool kCheap, class Share>
 CRF_TEAM int invert(int labels, double target, const Share& share) {
+  int short_sums = 0;
   double sum = 0;
-  for (int i = 0; i < labels; ++i) {
+  for (int i = 0; i < labels && (kCheap || sum <= target); ++i) {
     sum += share(i);
-    if (sum > target) return i;
+    short_sums += sum <= target;
   }
+  if (short_sums < labels) return short_sums;
   int best = 0;
   for (int i = 1; i < labels; ++i) best = share(i) > share(best) ? i : best;
   return best;
@@ -30,8 +33,8 @@ struct Samples {
   int64_t parallelism() const { return count; }
 
   CRF_TEAM void run(const Sequence& sequence) const {
-    if (!sequence.sound) return;
     const Layout& layout = model.problem.layout;
+    if (!sequence.sound || layout.tokens == 0) return;
     const Filter<Scalar> filter(model, sequence, sequence.memory);
     const double mass = sequence.length ? filter.run() : 0;
     const int64_t positions = layout.length(sequence.index);
@@ -41,32 +44,44 @@ struct Samples {
         const int64_t token = layout.token(sequence.index, t);
         out[token] = mass != mass && model.problem.is_live(token) ? 0 : chain::kIgnoredTag;
       }
-      if (mass > 0) draw(filter, mass, uniforms + n * layout.tokens, out);
+    });
+    if (!(mass > 0)) return;
+    team::items(0, ceil_div<int64_t>(count, team::kInterleaved), [&](int64_t group) {
+      const int64_t first = group * team::kInterleaved, left = count - first;
+      draw(filter, mass, first, left < team::kInterleaved ? int(left) : team::kInterleaved);
     });
   }
 
-  CRF_TEAM_LOOP static void draw(const Filter<Scalar>& filter, double mass, const double* uniforms,
-                                 int64_t* out) {
+  // Samples [first, first + size), side by side.
+  CRF_TEAM_LOOP void draw(const Filter<Scalar>& filter, double mass, int64_t first,
+                          int size) const {
     const int labels = filter.labels;
-    const Exponentials shared = filter.model.exponentials;
-    int64_t token = filter.token(filter.last);
-    const double* const masses = filter.masses(filter.last);
-    int j = invert(labels, uniforms[token] * mass, [&](int i) { return masses[i]; });
-    out[token] = j;
+    const int64_t tokens = model.problem.layout.tokens;
+    const Exponentials shared = model.exponentials;
+    int chosen[team::kInterleaved] = {};
+    const auto choose = [&](int64_t t, const auto& given_next) {
+      int64_t place = first * tokens + filter.token(t);
+      for (int n = 0; n < team::kInterleaved && n < size; ++n, place += tokens) {
+        tags[place] = chosen[n] = given_next(chosen[n], uniforms[place]);
+      }
+    };
+    choose(filter.last, [&](int, double uniform) {
+      return invert<true>(labels, uniform * mass,
+                          [&](int i) { return filter.masses(filter.last)[i]; });
+    });
     for (int64_t t = filter.last; t > 0; --t) {
       const Step<Scalar> step = filter.step_into(t);
-      token = filter.token(t - 1);
-      const double target = uniforms[token] * step.totals[j], peak = step.peaks[j];
-      if (shared.matrix && peak == shared.peaks[j]) {
-        j = invert(labels, target, [&](int64_t i) {
-          return step.masses[i] * shared.matrix[i * shared.stride + j];
-        });
-      } else {
-        j = invert(labels, target, [&](int64_t i) {
+      choose(t - 1, [&](int j, double uniform) {
+        const double target = uniform * step.totals[j], peak = step.peaks[j];
+        if (shared.matrix && peak == shared.peaks[j]) {
+          return invert<true>(labels, target, [&](int64_t i) {
+            return step.masses[i] * shared.matrix[i * shared.stride + j];
+          });
+        }
+        return invert<false>(labels, target, [&](int64_t i) {
           return std::exp(step.logs[i] + step.transitions[i * labels + j] - peak);
         });
-      }
-      out[token] = j;
+      });
     }
   }
 };

@@ -115,8 +115,7 @@ class SpanTerms {
     return arriving - step.peaks[j] - std::log(step.totals[j]);
   }
 
-  // marginals_t[j] is in proportion to exp(log_t[j] + the reversed peak[j]) * the reversed
-  // total[j].
+  // marginals_t[j] is in proportion to exp(log_t[j] + peak[j]) * total[j], of the reversed filter.
   CRF_TEAM double log_marginal(int64_t t) const {
     const int y = tag(t);
     if (y < 0 || mass != mass) return NAN;
@@ -192,8 +191,8 @@ struct SpanGradients {
     });
     team::sync();
     double total = 0;
-    for (int64_t n = own.begin; n < own.end;
-         ++n) {  // a token has one owner, so sums are repeatable
+    // A token has one owner, so the sums are repeatable.
+    for (int64_t n = own.begin; n < own.end; ++n) {
       const Range range = ranges[n];
       if (range.begin >= range.end || range.end > length) continue;
       const double weight = weights[list.at(n)];
@@ -222,14 +221,14 @@ struct SpanGradients {
   CRF_TEAM_LOOP static void flow_back(const Filter<Scalar>& filter, double scale,
                                       const double* sources, int direction, const Sums& sums) {
     const int labels = filter.labels;
-    const auto source = [&](int64_t t, int64_t label) {
-      return filter.model.problem.tags[filter.token(t)] == label ? sources[t * direction] : 0;
-    };
     double *const states = filter.team_row(0), *const flow = filter.team_row(1);
-    team::items(0, filter.width, [&](int64_t j) {
-      states[j] = scale * filter.masses(filter.last)[j] + source(filter.last, j);
+    team::columns(labels, [&](int j) {
+      team::store(states + j, scale * team::load(filter.masses(filter.last) + j));
     });
     for (int64_t t = filter.last;; --t) {
+      team::sync();
+      const int64_t tag = filter.model.problem.tags[filter.token(t)];
+      if (team::leads() && uint64_t(tag) < uint64_t(labels)) states[tag] += sources[t * direction];
       team::sync();
       double* const out = state_sums(sums, filter, t);
       team::columns(labels, [&](int j) { add(out + j, team::load(states + j)); });
@@ -237,18 +236,22 @@ struct SpanGradients {
 
       const Step<Scalar> step = filter.step_into(t);
       double* const edges = edge_sums(sums, filter, step.index);
-      team::columns(
-          labels, [&](int j) { team::store(flow + j, step.per_share(team::load(states + j), j)); });
+      team::columns(labels, [&](int j) {
+        const V state = team::load(states + j);
+        team::store(flow + j, step.per_share(state, j));
+      });
       team::sync();
-      team::rows(labels, [&](int64_t i) {
-        V sum{};
-        team::along_row(labels, [&](int j) {
-          const V edge = step.share(i, j) * team::load(flow + j);
-          add(edges + i * filter.width + j, edge);
-          sum += edge;
+      step.with_shares([&](const auto shares) {
+        team::rows(labels, [&](int64_t i) {
+          V sum{};
+          team::along_row(labels, [&](int j) {
+            const V edge = shares.at(i, j) * team::load(flow + j);
+            add(edges + i * filter.width + j, edge);
+            sum += edge;
+          });
+          const double state = team::sum_of_row(sum);
+          if (team::leads_row()) states[i] = state;
         });
-        const double state = team::sum_of_row(sum);
-        if (team::leads_row()) states[i] = state + source(t - 1, i);
       });
     }
     team::sync();

@@ -2,10 +2,10 @@
 //
 // A task is a struct with these members:
 //
-//   model                 the scores
-//   kRows, kNotes         its scratch for each live token: padded rows of labels, and single
-//   numbers parallelism()         how many threads it could keep busy on one sequence run(sequence)
-//   called by every member of a team, for empty sequences too
+//   model           the scores
+//   kRows, kNotes   its scratch for each live token: padded rows of labels, and single numbers
+//   parallelism()   how many threads it could keep busy on one sequence
+//   run(sequence)   called by every member of a team, for empty sequences too
 #pragma once
 
 #include "chain/problem.h"
@@ -23,7 +23,8 @@ CRF_HOST_DEVICE int padded(int labels) { return round_up(labels, team::kStep); }
 struct Exponentials {
   double* peaks = nullptr;   // [padded], the maximum of each column; 0 if it is barred
   double* floors = nullptr;  // [padded], the least total that the column is trusted with
-  double* matrix = nullptr;  // [labels, stride], exp(transitions - peaks)
+  double* logs = nullptr;    // [labels, stride], transitions - peaks
+  double* matrix = nullptr;  // [labels, stride], exp(logs)
   int stride = 0;
 };
 

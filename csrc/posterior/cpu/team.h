@@ -19,7 +19,9 @@ namespace crf::posterior::team {
 using V = simd::Vector<double>;  // neighbouring labels
 inline constexpr int kStep = simd::kLanes<double>;
 
-using simd::exp, simd::load, simd::max, simd::store;
+inline constexpr int kInterleaved = 8;  // independent chains of work that keep a member busy
+
+using simd::exp, simd::load, simd::max, simd::min, simd::store;
 
 CRF_TEAM V splat(double value) { return simd::broadcast(value); }
 CRF_TEAM bool all_equal(V a, V b) { return simd::equal_lanes(a, b) == (1u << kStep) - 1; }
@@ -39,9 +41,23 @@ CRF_TEAM V log(V x) {
   return x > 0 ? s * series + n * std::numbers::ln2 : x - double(INFINITY);
 }
 
+// log(1 + x) for x >= 0. The second term restores what the rounding of 1 + x drops.
+CRF_TEAM V log1p(V x) {
+  const V rounded = 1 + x;
+  return log(rounded) + (x - (rounded - 1)) / rounded;
+}
+
+CRF_TEAM unsigned first_lanes(int count) { return (1u << std::min(count, kStep)) - 1; }
+
 // The scores at column j of a row that has no padding; -inf past its end.
 template <class Scalar>
 CRF_TEAM V load_scores(const Scalar* row, int j, int labels) {
+#ifdef CRF_MASKED_AVX512  // the compiler would convert in two halves
+  if constexpr (sizeof(Scalar) == 4) {
+    return _mm512_cvtps_pd(
+        _mm256_mask_loadu_ps(_mm256_set1_ps(-INFINITY), first_lanes(labels - j), row + j));
+  }
+#endif
   using Narrow = simd::VectorOf<Scalar, kStep * sizeof(Scalar)>;
   if (labels - j >= kStep) {
     return __builtin_convertvector(*reinterpret_cast<const Narrow::Unaligned*>(row + j), V);
@@ -56,13 +72,18 @@ template <class Scalar>
 CRF_TEAM void store_scores(Scalar* row, int j, int labels, V values) {
   using Narrow = simd::VectorOf<Scalar, kStep * sizeof(Scalar)>;
   const auto narrow = __builtin_convertvector(values, typename Narrow::Type);
+#ifdef CRF_MASKED_AVX512
+  if constexpr (sizeof(Scalar) == 4) {
+    return _mm256_mask_storeu_ps(row + j, first_lanes(labels - j), narrow);
+  }
+#endif
   if (labels - j >= kStep) {
     *reinterpret_cast<Narrow::Unaligned*>(row + j) = narrow;
     return;
   }
-  simd::Vector<Scalar> whole{};
-  for (int lane = 0; lane < kStep; ++lane) whole[lane] = narrow[lane];
-  simd::store_first(row + j, labels - j, whole);
+  for (int lane = 0; lane < kStep; ++lane) {
+    if (j + lane < labels) row[j + lane] = narrow[lane];
+  }
 }
 
 // What one member has written, the others may read after this.
@@ -94,6 +115,7 @@ CRF_TEAM void along_row(int labels, const Visit& visit) {
 }
 CRF_TEAM double max_of_row(V value) { return max_of_columns(value); }
 CRF_TEAM double sum_of_row(V value) { return sum_of_columns(value); }
+CRF_TEAM bool all_of_row(bool holds) { return holds; }
 CRF_TEAM bool leads_row() { return true; }
 
 }  // namespace crf::posterior::team

@@ -10,11 +10,13 @@
 namespace crf::posterior::team {
 
 using V = double;
-inline constexpr int kStep = 1;
+inline constexpr int kStep = 1, kInterleaved = 1;
 
 CRF_TEAM V exp(V x) { return std::exp(x); }
 CRF_TEAM V log(V x) { return std::log(x); }
+CRF_TEAM V log1p(V x) { return std::log1p(x); }
 CRF_TEAM V max(V a, V b) { return a > b ? a : b; }
+CRF_TEAM V min(V a, V b) { return a < b ? a : b; }
 CRF_TEAM V splat(double value) { return value; }
 CRF_TEAM bool all_equal(V a, V b) { return a == b; }
 CRF_TEAM V load(const double* from) { return *from; }
@@ -57,6 +59,7 @@ CRF_TEAM void along_row(int labels, const Visit& visit) {
 }
 CRF_TEAM double max_of_row(V value) { return warp_reduce(value, crf::cuda::Max{}); }
 CRF_TEAM double sum_of_row(V value) { return warp_reduce(value, crf::cuda::Add{}); }
+CRF_TEAM bool all_of_row(bool holds) { return crf::cuda::ballot(!holds) == 0; }
 CRF_TEAM bool leads_row() { return crf::cuda::lane_index() == 0; }
 
 }  // namespace crf::posterior::team
