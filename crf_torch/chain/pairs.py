@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from crf_torch.chain import posterior, posterior_reference
 from crf_torch.chain.inputs import Chain, checked
 from crf_torch.chain.portable import TOKENS, portable
+from crf_torch.chain.room import require_room
 
 
 def pair_marginals(chain: Chain) -> Tensor:
@@ -18,14 +21,23 @@ def pair_marginals(chain: Chain) -> Tensor:
     return _pair_marginals(checked(chain))
 
 
-def _empty_pairs(chain: Chain) -> Tensor:
+def _shape(chain: Chain) -> tuple[int, ...]:
     *steps, labels = chain.emissions.shape
     if chain.offsets is None:
         time = int(not chain.time_major)
         steps[time] = torch.sym_max(steps[time] - 1, 0)
-    return chain.transitions.new_empty((*steps, labels, labels))
+    return *steps, labels, labels
 
 
-@portable("pair_marginals() -> Tensor", _empty_pairs, [TOKENS])
+@portable(
+    "pair_marginals() -> Tensor", lambda chain: chain.transitions.new_empty(_shape(chain)), [TOKENS]
+)
 def _pair_marginals(chain: Chain) -> Tensor:
+    shape = _shape(chain)
+    require_room(
+        math.prod(shape) * chain.transitions.element_size(),
+        chain.emissions.device,
+        f"pair marginals of shape {shape}",
+        "pass fewer or shorter sequences",
+    )
     return posterior.evaluate("pairs", posterior_reference.pair_marginals, chain)

@@ -17,6 +17,7 @@ from crf_torch import _native
 from crf_torch.chain import modes
 from crf_torch.chain.inputs import Chain
 from crf_torch.chain.modes import Tensors
+from crf_torch.chain.posterior_reference import is_recorded
 
 
 def evaluate(
@@ -37,7 +38,7 @@ def evaluate(
         return reference(chain, *others)
     call = _Call(operators, name, reference, derived, chain.time_major)
     tensors = chain.emissions.to(chain.transitions.dtype), *chain[1:6], *others
-    if modes.is_plain() and not any(each is not None and each.requires_grad for each in chain[:4]):
+    if modes.is_plain() and not is_recorded(chain):
         return call.values(tensors)
     return _Values.apply(call, *tensors)
 

@@ -18,10 +18,20 @@ from torch import Tensor
 from crf_torch.chain.inputs import IGNORED_TAG, Chain, live_positions
 from crf_torch.chain.padded import Padded
 from crf_torch.chain.reference import _forward, _logsumexp, _peak
+from crf_torch.chain.room import require_room
 
 
 class _Posterior(Padded):
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: Chain, numbers: int = 0) -> None:
+        """`numbers` is about how many more the caller will hold at once."""
+        if is_recorded(chain):
+            numbers += 4 * _pair_count(chain)  # autograd keeps several matrices for each step
+        require_room(
+            8 * numbers,
+            chain.emissions.device,
+            f"on emissions of shape {tuple(chain.emissions.shape)}, the plain-PyTorch reference",
+            "ask for less in one call",
+        )
         super().__init__(chain)
         self._alphas, _ = _forward(self)
         self.log_last = _log_softmax(self._alphas[-1])  # [B, K]; all -inf if there is no path
@@ -40,7 +50,8 @@ class _Posterior(Padded):
 
 def sample(chain: Chain, uniforms: Tensor) -> Tensor:
     """Each label is the inverse of its distribution function, at its own token's uniform."""
-    batch = _Posterior(chain)
+    one_step = uniforms.shape[0] * chain.sequences * chain.emissions.shape[-1]
+    batch = _Posterior(chain, 4 * (uniforms.numel() + one_step))
     uniforms = batch.carried(uniforms.movedim(0, -1))  # [B, T, n]
     path = [_invert(batch.log_last[:, :, None], uniforms[:, -1])]  # [B, n] each
     for t in range(batch.length - 1, 0, -1):
@@ -71,7 +82,7 @@ def entropy(chain: Chain) -> Tensor:
 
 def pair_marginals(chain: Chain) -> Tensor:
     """p(y_{t-1} = i, y_t = j) = q_t[i, j] p(y_t = j), from the last position back."""
-    batch = _Posterior(chain)
+    batch = _Posterior(chain, 3 * _pair_count(chain))
     current = batch.log_last.exp()  # [B, K]
     unread = current[:, :, None] * current[:, None]  # stands for the matrix into position 0
     matrices = []
@@ -92,7 +103,8 @@ def span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
         return chain.transitions[..., :0].sum() + chain.transitions.new_full(
             spans.shape[:1], math.nan
         )
-    batch = _Posterior(chain._replace(mask=live_positions(chain, tags)))
+    places = spans.shape[0] * tags.numel() // chain.sequences  # each span has a row of them
+    batch = _Posterior(chain._replace(mask=live_positions(chain, tags)), 4 * places)
     given = batch.carried(tags)  # [B, T]
     tags = given.clamp(0, batch.states.shape[2] - 1)
     rows = torch.arange(tags.shape[0], device=tags.device)
@@ -133,6 +145,15 @@ def misplaced_spans(chain: Chain, spans: Tensor) -> Tensor:
         length = lengths[sequence.clamp(0, chain.sequences)]
     outside = (sequence < 0) | (sequence >= chain.sequences)
     return outside | (begin < 0) | (begin > end) | (end > length)
+
+
+def is_recorded(chain: Chain) -> bool:
+    """Whether autograd would record a function of the scores."""
+    return torch.is_grad_enabled() and any(s is not None and s.requires_grad for s in chain.scores)
+
+
+def _pair_count(chain: Chain) -> int:
+    return chain.emissions.numel() * chain.emissions.shape[-1]
 
 
 def _log_softmax(scores: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 
 import torch
@@ -9,23 +10,23 @@ from torch import Tensor
 
 from crf_torch.chain import posterior, posterior_reference
 from crf_torch.chain.inputs import Chain, checked
-from crf_torch.chain.portable import TOKENS, empty_tags, portable
+from crf_torch.chain.portable import TOKENS, empty_tags, needs_operator, portable
+from crf_torch.chain.room import require_room
 
 
 def sample(chain: Chain, n: int, generator: torch.Generator | None = None) -> Tensor:
     """[n, *token shape]: -100 where masked, and throughout a sequence that has no path."""
     chain = checked(chain)
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be an integer, got {type(n).__name__}")
-    if not isinstance(n, int | torch.SymInt):
-        n = operator.index(n)
-    if n < 0:
-        raise ValueError(f"n must not be negative, got {n}")
-    device = chain.emissions.device
+    n, device = _checked_count(n), chain.emissions.device
     dtype = torch.float32 if device.type == "mps" else torch.float64
     shape = (n, *chain.emissions.shape[:-1])
+    if not needs_operator(
+        chain
+    ):  # a graph would guard on the size, so there the operator checks it
+        _require_room(chain, n, 16)  # a uniform and a tag
     if generator is None:  # the overload that takes a generator takes no symbolic sizes
         return paths_at(chain, torch.rand(shape, dtype=dtype, device=device))
+    _check_generator(generator, device)
     return paths_at(chain, torch.rand(shape, generator=generator, dtype=dtype, device=device))
 
 
@@ -37,6 +38,32 @@ def sample(chain: Chain, n: int, generator: torch.Generator | None = None) -> Te
 )
 def paths_at(chain: Chain, uniforms: Tensor) -> Tensor:
     """The paths that these numbers in [0, 1) choose, one number for each token of each sample."""
+    _require_room(chain, uniforms.shape[0], 8)
     scores = [None if each is None else each.detach() for each in chain.scores]
     chain = Chain._make((*scores, *chain[4:]))
     return posterior.evaluate("sample", posterior_reference.sample, chain, uniforms)
+
+
+def _checked_count(n: int) -> int:
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an integer, got {type(n).__name__}")
+    if not isinstance(n, int | torch.SymInt):
+        n = operator.index(n)
+    if n < 0:
+        raise ValueError(f"n must not be negative, got {n}")
+    return n
+
+
+def _check_generator(generator: torch.Generator, device: torch.device) -> None:
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(
+            f"generator must be a torch.Generator, got {type(generator).__name__}; "
+            "make one with torch.Generator(device).manual_seed(seed)"
+        )
+    if generator.device.type != device.type and device.type != "meta":
+        raise ValueError(f"the generator is on {generator.device}, but emissions are on {device}")
+
+
+def _require_room(chain: Chain, n: int, bytes_per_tag: int) -> None:
+    needed = n * math.prod(chain.emissions.shape[:-1]) * bytes_per_tag
+    require_room(needed, chain.emissions.device, f"{n} samples", "lower n or the batch size")

@@ -128,6 +128,11 @@ def test_shapes_with_no_mask_start_or_end(device, shape):
     check(random_problem(*shape, mask="none", boundaries=()), device)
 
 
+@pytest.mark.parametrize("length", [0, 1])
+def test_per_position_transitions_with_no_step(device, length):
+    check(random_problem(2, length, 3, mask="none", per_position=True), device)
+
+
 def test_an_empty_batch_and_no_samples_or_spans(device):
     inputs = Inputs(random_problem(0, 4, 3, mask="none"), device)
     no_spans = torch.zeros(0, 3, dtype=torch.int64, device=device)
@@ -212,6 +217,35 @@ def test_a_long_peaked_sequence_with_an_offset_keeps_its_small_entropy(device, b
     assert found.item() == pytest.approx(expected, rel=1e-6)
 
 
+@both_transitions
+@pytest.mark.parametrize("gap", [40, 200])
+def test_a_tiny_entropy_keeps_its_relative_precision(device, per_position, gap):
+    problem = random_problem(4, 5, 3, F64, mask="none", per_position=per_position)
+    favoured = torch.nn.functional.one_hot(problem.tags, 3)
+    problem = replace(problem, emissions=problem.emissions + gap * favoured)
+    expected = []
+    for _, _, log_p in Enumeration(problem).rows:
+        others = log_p.detach().sort().values[:-1]  # the best path's -p log p is their total mass
+        expected.append((others.exp() * (1 - others)).sum())
+    assert 0 < max(expected) < 1e-12
+    found = entropy(Inputs(problem, device).chain).cpu()
+    torch.testing.assert_close(found, torch.stack(expected), rtol=1e-11, atol=0)
+
+
+def test_spans_far_along_a_sequence_keep_their_precision(device, backend):
+    """Without transitions, a span's log-probability is the sum of its tokens' own."""
+    length = 200 if backend in ("torch", "emulated") else 50_000
+    emissions = torch.randn(1, length, 3, generator=seeded()) * 300 + 1e5
+    tags = torch.randint(3, (1, length), generator=seeded())
+    ends = [(0, length), (length // 2, length // 2 + 9), (length - 1, length)]
+    own = emissions.double().log_softmax(2).gather(2, tags[:, :, None]).flatten()
+    chain = Chain(emissions.to(device, F64), torch.full((3, 3), 1e5, dtype=F64, device=device))
+    spans = torch.tensor([(0, *each) for each in ends], device=device)
+    expected = torch.stack([own[begin:end].sum() for begin, end in ends])
+    assert expected[1] < -745  # below the least positive double
+    assert_close(span_log_probability(chain, tags.to(device), spans), expected, 1e-8, "spans")
+
+
 @pytest.mark.parametrize("junk", [math.nan, INF])
 @pytest.mark.parametrize("score", ["emissions", "transitions"])
 def test_an_invalid_score_spoils_its_own_sequence_alone(device, score, junk):
@@ -254,10 +288,12 @@ def test_the_extreme_uniforms_choose_nothing_barred(device, per_position, unifor
     assert problem.path_scores(tags[0]).isfinite().all()
 
 
-def test_a_seed_repeats_the_samples(device):
+def test_a_generator_alone_decides_the_samples(device):
+    state = torch.get_rng_state()
     chain = Inputs(random_problem(4, 5, 3), device).chain
     first, again, other = (sample(chain, 4, seeded(seed, device)) for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_whole_span_is_the_likelihood_and_minus_100_masks(device):
@@ -312,6 +348,23 @@ def test_bad_offsets(device, backend):
             entropy(chain)
 
 
+def test_what_cannot_fit_in_memory_is_refused(device):
+    zero = torch.zeros((), device=device)
+    chain = Chain(zero.expand(2**10, 2**10, 2**12), zero.expand(2**12, 2**12))
+    with pytest.raises(MemoryError, match=r"pair marginals of shape \(1024, 1023, 4096, 4096\)"):
+        pair_marginals(chain)
+    for n in (2**30, 2**70):
+        with pytest.raises(MemoryError, match=rf"{n} samples would need .* lower n"):
+            sample(chain, n)
+
+
+def test_the_reference_refuses_a_graph_that_cannot_fit_in_memory():
+    zero = torch.zeros((), requires_grad=True)
+    chain = Chain(zero.expand(2**10, 2**10, 2**12), zero.expand(2**12, 2**12))
+    with _native.use_backend("torch"), pytest.raises(MemoryError, match="reference would need"):
+        entropy(chain)
+
+
 def test_bad_arguments_are_named():
     chain, tags = Chain(torch.zeros(1, 2, 3), torch.zeros(3, 3)), torch.zeros(1, 2).long()
     for n in (1.5, True, None):
@@ -319,6 +372,8 @@ def test_bad_arguments_are_named():
             sample(chain, n)
     with pytest.raises(ValueError, match="n must not be negative, got -1"):
         sample(chain, -1)
+    with pytest.raises(TypeError, match=r"generator must be a torch\.Generator, got int"):
+        sample(chain, 1, 0)
     with pytest.raises(TypeError, match="spans must be a tensor, got list"):
         span_log_probability(chain, tags, [(0, 0, 1)])
     with pytest.raises(ValueError, match=r"shape \(S, 3\).*got \(3,\)"):
