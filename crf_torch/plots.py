@@ -252,17 +252,23 @@ def _families(text: str) -> list[str]:
     families = list(pyplot.rcParams["font.family"])
     first = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     missing = {code for code in map(ord, set(text)) if not first.get_char_index(code)}
-    for entry in sorted(font_manager.fontManager.ttflist, key=lambda entry: entry.name):
+    # The nearest to regular come first. Some fonts, as WenQuanYi Zen Hei, have no regular weight.
+    upright = [entry for entry in font_manager.fontManager.ttflist if entry.style == "normal"]
+    for entry in sorted(upright, key=lambda entry: (abs(_weight(entry.weight) - 400), entry.name)):
         if not missing:
             break
         # The Last Resort font has a placeholder for every character.
-        if (entry.style, entry.weight) != ("normal", 400) or "Last" in entry.name:
+        if "Last" in entry.name or entry.name in families:
             continue
         with contextlib.suppress(OSError, RuntimeError):  # a font that was removed, or is broken
             if found := set(filter(font_manager.get_font(entry.fname).get_char_index, missing)):
                 families.append(entry.name)
                 missing -= found
     return families
+
+
+def _weight(weight: int | str) -> int:
+    return weight if isinstance(weight, int) else font_manager.weight_dict.get(weight, 400)
 
 
 def _cell_size(ax: Axes, rows: int, columns: int) -> _Array:

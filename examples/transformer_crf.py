@@ -169,21 +169,6 @@ def fine_tune(
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # takes its autocast off
 
 
-def check_reloaded(
-    trained: CRFForTokenClassification,
-    reloaded: CRFForTokenClassification,
-    tokenizer: PreTrainedTokenizerBase,
-    sentences: list[list[str]],
-) -> None:
-    torch.testing.assert_close(reloaded.crf.state_dict(), trained.crf.state_dict(), rtol=0, atol=0)
-    assert tag(reloaded, tokenizer, sentences) == tag(trained, tokenizer, sentences)
-    # However well it scores, I- cannot open a sentence.
-    inside = [tag for tag, label in reloaded.config.id2label.items() if label.startswith("I-")]
-    emissions = torch.zeros(1, 1, reloaded.config.num_labels, device=reloaded.device)
-    emissions[..., inside] = 100
-    assert not reloaded.crf.marginals(emissions)[..., inside].any()
-
-
 def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("data", nargs="?", type=Path, help="a folder with train.txt and test.txt")
@@ -209,12 +194,16 @@ def main(scratch: Path) -> None:
     tokenizer.save_pretrained(options.output)
 
     reloaded = CRFForTokenClassification.from_pretrained(options.output).to(model.device)
-    tokenizer = AutoTokenizer.from_pretrained(options.output)
+    reloaded_tokenizer = AutoTokenizer.from_pretrained(options.output)
     words = [sentence.words for sentence in test]
     with torch.autocast(model.device.type, torch.bfloat16, enabled=options.bf16):
-        check_reloaded(model, reloaded, tokenizer, words[:64])
-        f1 = f1_score([sentence.labels for sentence in test], tag(reloaded, tokenizer, words))
-    print(f"entity F1 of the reloaded model on {len(test):,} test sentences: {100 * f1:.2f}")
+        before = tag(model, tokenizer, words)
+        after = tag(reloaded, reloaded_tokenizer, words)
+    if after != before:
+        raise SystemExit("the reloaded model predicts other labels than the trained one")
+    f1 = f1_score([sentence.labels for sentence in test], after)
+    print(f"the reloaded model gives the same labels on all {len(test):,} test sentences")
+    print(f"entity F1: {100 * f1:.2f}")
     if not options.data and f1 < 0.7:
         raise SystemExit("the model has not learned the generated sentences")
 

@@ -1,5 +1,6 @@
 """The plots put each number in its cell, keep names as text, and refuse what can't be read."""
 
+import dataclasses
 import importlib
 import io
 import math
@@ -14,8 +15,9 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from matplotlib import pyplot
+from matplotlib import font_manager, pyplot
 
+import crf_torch
 from crf_torch import CRF, Constraints, plots
 
 LABELS = ["O", "B-X", "I-X"]
@@ -120,6 +122,18 @@ def test_another_font_supplies_the_characters_that_the_default_lacks():
     assert len(ax.get_xticklabels()[0].get_fontfamily()) == 2
 
 
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_font_without_a_regular_weight_will_do(monkeypatch):
+    fonts = font_manager.fontManager.ttflist
+    stix = next(font for font in fonts if font.fname.endswith("STIXGeneral.ttf"))
+    medium = dataclasses.replace(stix, name="Medium Only", weight=500)
+    defaults = [font for font in fonts if font.name == "DejaVu Sans"]
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", [*defaults, medium])
+    ax = plots.marginals(torch.ones(1, 1), ["の"])
+    ax.figure.canvas.draw()
+    assert ax.get_xticklabels()[0].get_fontfamily()[1:] == ["Medium Only"]
+
+
 def test_every_name_of_a_long_sentence_is_shown_and_none_overlap():
     tokens = [f"word {i}" for i in range(150)]
     ax = plots.marginals(torch.zeros(150, 3), tokens, LABELS)
@@ -183,6 +197,13 @@ def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "crf_torch.plots")
     with pytest.raises(ModuleNotFoundError, match=r"crf-torch\[plots\]"):
         importlib.import_module("crf_torch.plots")
+
+
+def test_the_package_imports_plots_on_first_use_but_not_for_a_star(monkeypatch):
+    monkeypatch.delattr(crf_torch, "plots")
+    exec("from crf_torch import *", imported := {})
+    assert "plots" not in imported
+    assert crf_torch.plots is plots
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
