@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from crf_torch.chain import entropy, inference, nbest, nbest_reference, pairs, sampling
+from crf_torch.chain import entropy, inference, nbest, nbest_reference, onnx, pairs, sampling
 from crf_torch.chain.inputs import IGNORED_TAG, Chain, Paths, checked
 from crf_torch.chain.padded import Padded
 
@@ -37,6 +37,7 @@ class LinearChain(Distribution):
         mask: Tensor | None = None,
         validate_args: bool | None = None,
     ) -> None:
+        onnx.refuse_export("a distribution")
         if not isinstance(emissions, Tensor):
             raise TypeError(f"emissions must be a tensor, got {type(emissions).__name__}")
         if emissions.ndim < 2:

@@ -61,7 +61,8 @@ def checked(chain: Chain) -> Chain:
 
     matrices: tuple[int, ...] = (labels, labels)
     if getattr(transitions, "ndim", 2) == dimensions + 1 and not time_major:
-        steps = shape[:1] if offsets is not None else (shape[0], torch.sym_max(shape[1] - 1, 0))
+        larger = max if torch._C._is_tracing() else torch.sym_max  # a trace's sizes are tensors
+        steps = shape[:1] if offsets is not None else (shape[0], larger(shape[1] - 1, 0))
         matrices = (*steps, labels, labels)
     _check_tensor("transitions", transitions, matrices, emissions, device)
     if start is not None:

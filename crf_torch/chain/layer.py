@@ -8,7 +8,7 @@ import operator
 import torch
 from torch import Tensor, nn
 
-from crf_torch.chain import entropy, inference, nbest, pairs, partial, sampling
+from crf_torch.chain import entropy, inference, nbest, onnx, pairs, partial, sampling
 from crf_torch.chain.breaks import check_gold
 from crf_torch.chain.constraints import Constraints, check_constraints, constrained
 from crf_torch.chain.distribution import LinearChain
@@ -160,6 +160,7 @@ class CRF(nn.Module):
 
         It raises if the constraints and ``allowed`` leave a sequence no path.
         """
+        onnx.refuse_export("decode, which returns lists,")
         if allowed is None and self._constraints is None:
             tags = inference.best_tags(self._chain(emissions, mask))
         else:

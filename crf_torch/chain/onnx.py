@@ -1,6 +1,7 @@
 """Chain inference as ONNX export records it: standard operators, and a real loop over time.
 
 Nothing here may branch on a batch size, a length or a value, since the graph would keep the branch.
+Nothing with a batch is reshaped: ONNX would misread a size of 0.
 Inputs have been through `inputs.checked`.
 """
 
@@ -34,11 +35,19 @@ _is_in_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def record(name: str, chain: Chain) -> Any:
     """The results of the portable function `name`, from operators that ONNX has."""
     twins = {"viterbi": _viterbi, "marginals": _marginals, "log_partition": _log_partition}
+    if name in ("log_likelihood", "total_log_likelihood"):
+        refuse("the likelihood (forward, loss or log_likelihood)")
     if name not in twins:
         refuse(name)
     if chain.offsets is not None:
         refuse("a packed batch")
     return twins[name](chain)
+
+
+def refuse_export(what: str) -> None:
+    """For code outside the portable functions that would leave the example's values in a graph."""
+    if is_exporting():
+        refuse(what)
 
 
 def refuse(what: str) -> NoReturn:
@@ -55,20 +64,21 @@ def _viterbi(chain: Chain) -> tuple[Tensor, Tensor]:
     """
     batch = _Batch(chain, chain.transitions.dtype)
     states = batch.states(_centred)
-    matrices = _centred(batch.matrices.flatten(-2)).reshape_as(batch.matrices)
+    matrices = _centred(batch.matrices, (-2, -1))
     before, last = scan(_max_step, torch.zeros_like(states[0]), states, batch.follows, matrices)
     shared = matrices.ndim == 2
     step, matrices = (_shared_back_step, matrices.t()) if shared else (_back_step, matrices)
     # [T + 1, B, 1]. A masked position holds the tag of the live one before it.
     tags = scan_back(step, last.argmax(1, keepdim=True), before, batch.follows, matrices)
 
-    pairs = torch.cat([tags[:1], tags[:-1]]) * chain.emissions.shape[2] + tags
+    previous = torch.cat([tags[:1], tags[:-1]])
     if shared:
-        edges = batch.matrices.flatten()[pairs]
+        edges = batch.matrices.flatten()[previous * states.shape[2] + tags]
     else:
-        edges = batch.matrices.flatten(2).gather(2, pairs)
+        rows = batch.matrices.gather(2, previous.expand_as(states).unsqueeze(2))
+        edges = rows[:, :, 0].gather(2, tags)
     terms = batch.states().gather(2, tags) + torch.where(batch.follows, edges, 0)
-    return batch.per_token(tags, IGNORED_TAG).squeeze(2), batch.values(terms.sum(0))
+    return batch.per_token(tags, IGNORED_TAG).squeeze(2), batch.values(terms.double().sum(0))
 
 
 def _log_partition(chain: Chain) -> Tensor:
@@ -111,7 +121,7 @@ class _Batch:
             every = torch.cat([unused, transitions, unused], 1).transpose(0, 1)
             self.matrices = every[: rank.shape[0]]  # at T = 0 there is one too many
 
-        spoilt = self.follows & _has_nan_or_inf(self.matrices.flatten(-2))
+        spoilt = self.follows & _has_nan_or_inf(self.matrices).any(-2)
         for scores, applies in self._terms:
             spoilt = spoilt | (applies & _has_nan_or_inf(scores))
         self.invalid = spoilt.any(0)  # [B, 1]
@@ -144,10 +154,10 @@ def _has_nan_or_inf(scores: Tensor) -> Tensor:
     return (~(scores < math.inf)).any(-1, keepdim=True)
 
 
-def _centred(scores: Tensor) -> Tensor:
-    """Less their offset along the last dimension: see kLargestOrdinaryScore in csrc/chain."""
-    peak = _peak(scores, -1)
-    least = torch.where(scores > -math.inf, scores, peak).amin(-1, keepdim=True)
+def _centred(scores: Tensor, dims: tuple[int, ...] = (-1,)) -> Tensor:
+    """Less their common offset: see kLargestOrdinaryScore in csrc/chain/problem.h."""
+    peak = _finite(scores.amax(dims, keepdim=True))
+    least = torch.where(scores > -math.inf, scores, peak).amin(dims, keepdim=True)
     return scores - torch.where(peak > 1024, least.relu(), peak)
 
 
@@ -188,7 +198,10 @@ def _marginal_step(current: Tensor, alpha: Tensor, follows: Tensor, matrix: Tens
 
 
 def _peak(scores: Tensor, dim: int) -> Tensor:
-    peak = scores.amax(dim, keepdim=True)
+    return _finite(scores.amax(dim, keepdim=True))
+
+
+def _finite(peak: Tensor) -> Tensor:
     return peak.masked_fill(peak == -math.inf, 0)
 
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from crf_torch.chain import inference
+from crf_torch.chain import inference, onnx
 from crf_torch.chain.inputs import Chain, checked
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
@@ -15,6 +15,7 @@ _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 
 def partial_log_likelihood(chain: Chain, allowed: Tensor, reduction: str = "none") -> Tensor:
     """log Z of the paths that keep to `allowed`, less log Z. It is -inf if there are none."""
+    onnx.refuse_export("partial_log_likelihood")
     if reduction not in _REDUCTIONS:
         raise ValueError(f"invalid reduction: {reduction!r}; use one of {', '.join(_REDUCTIONS)}")
     chain = checked(chain)
