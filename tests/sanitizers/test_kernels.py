@@ -14,11 +14,18 @@ from tests.sanitizers.instrument import run_sanitized, sanitized
 pytestmark = pytest.mark.sanitizers
 
 # These start other programs or compile graphs: slow here, and they reach no other native code.
-NOT_ABOUT_KERNELS = "not scripts and not compile and not onnx"
+NOT_ABOUT_KERNELS = ("scripts", "compile", "onnx")
+TESTS = cases.tests_of(*recipes.CUDA_SUBJECTS)
+
+
+def folder_of(path):
+    return path.relative_to(cases.ROOT / "tests").parts[0]
 
 
 def run_tests(libraries, *arguments):
-    options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider", "-k", NOT_ABOUT_KERNELS]
+    options = ["-q", "-x", "--capture=sys", "-p", "no:cacheprovider"]
+    options += ["-k", " and ".join(f"not {word}" for word in NOT_ABOUT_KERNELS)]
+    options += [f"--ignore-glob=*/test_{word}*.py" for word in NOT_ABOUT_KERNELS]
     result = run_sanitized("asan", libraries, "pytest", *options, *arguments)
     assert result.returncode == 0, result.stdout
 
@@ -30,9 +37,10 @@ def test_the_library_has_cases_and_tests(subject):
 
 
 @pytest.mark.parametrize("recipe", [recipes.cpu_library, emulated_library], ids=["cpu", "emulator"])
-def test_the_tests_pass_under_asan(recipe):
+@pytest.mark.parametrize("folder", sorted(set(map(folder_of, TESTS))))
+def test_the_tests_pass_under_asan(folder, recipe):
     libraries = [recipe(subject) for subject in recipes.CUDA_SUBJECTS]
-    tests = cases.tests_of(*recipes.CUDA_SUBJECTS)
+    tests = [path for path in TESTS if folder_of(path) == folder]
     run_tests(libraries, *tests, f"--backends={libraries[0].backend}")
 
 

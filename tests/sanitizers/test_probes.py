@@ -39,3 +39,9 @@ def test_an_access_past_shared_memory_is_reported():
     result = run_probes("asan", "rotate_block", shared_bytes=4092)
     assert result.returncode == REPORTED, result.stdout
     assert "probes.cu" in result.stdout
+
+
+def test_an_error_in_python_fails_the_job():
+    result = run_probes("asan", "rotate_block", shared_bytes=10**6)
+    assert result.returncode == 1, result.stdout
+    assert "too much shared memory" in result.stdout
