@@ -37,7 +37,7 @@ def main() -> None:
         library._replace(compile_flags=(*library.compile_flags, "-Xptxas=-v"))
         for library in map(recipes.cuda_library, recipes.CUDA_SUBJECTS)
     ]
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         paths = list(pool.map(build, libraries))
 
     spilling = []

@@ -1,5 +1,6 @@
 """Fixtures for the whole suite: each backend in turn, and the public data sets."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,11 +26,46 @@ def pytest_addoption(parser):
         metavar="NAME,...",
         help="run only the tests that take a backend, and only on these",
     )
+    parser.addoption(
+        "--rest",
+        action="store_true",
+        help="run only what the bare command leaves out: other backends, and costly tests",
+    )
 
 
 def pytest_configure(config):
     # Workers and child processes share the cores, where OpenMP's spinning halves the speed.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    config.addinivalue_line("markers", "costly: the bare command leaves it to `pytest --rest`")
+    gc.set_threshold(50_000)  # importing and collecting make many objects, and little garbage
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if is_bare(config):
+        terminalreporter.line("`pytest --rest` runs the emulator, other backends and costly tests")
+
+
+def is_bare(config):
+    """Whether the command chooses no tests itself."""
+    choices = ("backends", "rest", "keyword")
+    return (
+        config.args_source == pytest.Config.ArgsSource.TESTPATHS
+        and "not slow" in config.getoption("markexpr")
+        and not any(map(config.getoption, choices))
+    )
+
+
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def is_left_to_the_rest(item):
+    others = ["emulated", *recipes.instruction_sets()[1:]]
+    return backend_of(item) in others or item.get_closest_marker("costly") is not None
 
 
 def chosen_backends(config):
@@ -44,18 +80,21 @@ def pytest_generate_tests(metafunc):
         return
     names = ["torch", recipes.instruction_sets()[0], "emulated"]
     names += ["cuda"] * torch.cuda.is_available()
+    if metafunc.config.getoption("rest"):
+        names += recipes.instruction_sets()[1:]
     metafunc.parametrize("backend", chosen_backends(metafunc.config) or names)
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (chosen := chosen_backends(config)):
-        return
+    chosen, bare, rest = chosen_backends(config), is_bare(config), config.getoption("rest")
 
-    def is_chosen(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("backend") in chosen
+    def is_wanted(item):
+        if chosen:
+            return backend_of(item) in chosen
+        return is_left_to_the_rest(item) == rest if bare or rest else True
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
-    items[:] = filter(is_chosen, items)
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,8 +102,7 @@ def prebuilt(request):
     """Before a run of the whole suite, compiles its libraries on all cores and not one by one."""
     if request.config.args_source != pytest.Config.ArgsSource.TESTPATHS:
         return
-    items = [item for item in request.session.items if hasattr(item, "callspec")]
-    used = {item.callspec.params.get("backend") for item in items}
+    used = set(map(backend_of, request.session.items))
     recipes_used = [  # slowest first, so that the cores finish together
         partial(recipes.cpu_library, instruction_set=name)
         for name in recipes.instruction_sets()
