@@ -235,7 +235,8 @@ def _new_axes(rows: list[str], columns: list[str], named: tuple[bool, bool]) -> 
     size = grid + (_width(rows) + 1.3, _width(columns) + 0.5)
     ax = pyplot.subplots(figsize=tuple(size), layout="constrained")[1]
     # Until the layout runs, at drawing, this tells _cell_size the room that the grid will get.
-    ax.set_position((0, 0, *(grid / size)))
+    width, height = grid / size
+    ax.set_position((0, 0, width, height))
     ax.set_in_layout(True)
     return ax
 

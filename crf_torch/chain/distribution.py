@@ -75,7 +75,7 @@ class LinearChain(Distribution):
         return new
 
     @constraints.dependent_property(is_discrete=True, event_dim=1)
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         mask = self._chain.mask
         return _Tags(self._chain.emissions.shape[2], None if mask is None else self._batched(mask))
 
@@ -165,7 +165,7 @@ def _log_probabilities(chain: Chain, paths: Tensor) -> Tensor:
         scores = [None if each is None else each.to(wide) for each in chain.scores]
         chain, tags = Chain._make((*scores, *chain[4:])), paths.clamp(0, labels - 1)
         batch = Padded(chain)
-        sums = nbest_reference._sums(batch, batch._pad(tags.movedim(0, -1)))
+        sums = nbest_reference.path_sums(batch, batch.pad(tags.movedim(0, -1)))
         values = torch.where(sums == -math.inf, -math.inf, sums - inference.log_partition(chain))
         wild = (live & (tags != paths) & (paths != IGNORED_TAG)).any(2)
         values = values.masked_fill(wild, math.nan).to(dtype)

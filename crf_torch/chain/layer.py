@@ -237,7 +237,7 @@ class CRF(nn.Module):
         )
         if allowed is not None:
             chain = checked(chain)
-            partial._check_allowed(allowed, emissions)
+            partial.check_allowed(allowed, emissions)
             chain = chain._replace(emissions=torch.where(allowed, chain.emissions, -math.inf))
         return constrained(chain, self._constraints)
 

@@ -13,9 +13,9 @@ from crf_torch.chain import modes, nbest_reference
 from crf_torch.chain.inputs import Chain, Paths, checked
 from crf_torch.chain.modes import Tensors
 from crf_torch.chain.portable import SEQUENCES, TOKENS, empty_tags, empty_values, portable
+from crf_torch.chain.room import require_room
 
 MAX_PATHS = 65536
-_SURELY_FITS = 2**28  # bytes; asking how much memory is free takes longer than a small search
 
 
 def topk(chain: Chain, k: int) -> Paths:
@@ -108,7 +108,4 @@ def _checked_count(k: int) -> int:
 
 
 def _require_memory(needed: int, device: torch.device, k: int) -> None:
-    if needed > _SURELY_FITS:
-        from crf_torch.memory import require_memory  # psutil is slow to import
-
-        require_memory(needed, device, f"the {k:,} best paths", "lower k or the batch size")
+    require_room(needed, device, f"the {k:,} best paths", "lower k or the batch size")

@@ -14,7 +14,7 @@ from crf_torch.chain.padded import Padded
 def topk(chain: Chain, k: int) -> Paths:
     batch = Padded(chain)
     tags, found = _search(batch, k)
-    sums = _sums(batch, tags)
+    sums = path_sums(batch, tags)
     # Rounding may have ranked two paths the other way round from their sums.
     scores = torch.where(found, sums.detach(), -math.inf).cummin(0).values
     scores = torch.where(batch.invalid, math.nan, scores)
@@ -27,8 +27,8 @@ def topk(chain: Chain, k: int) -> Paths:
 def differentiable(chain: Chain, paths: Paths) -> Tensor:
     """The scores of these paths, with the derivatives of the sums along them."""
     batch = Padded(chain)
-    tags = batch._pad(paths.tags.movedim(0, -1)).clamp(min=0)
-    return _with_derivatives(paths.scores, _sums(batch, tags))
+    tags = batch.pad(paths.tags.movedim(0, -1)).clamp(min=0)
+    return _with_derivatives(paths.scores, path_sums(batch, tags))
 
 
 def bytes_needed(chain: Chain, k: int) -> int:
@@ -66,7 +66,7 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values[..., :k], indices[..., :k].clone()  # a view would keep the whole sort alive
 
 
-def _sums(batch: Padded, tags: Tensor) -> Tensor:
+def path_sums(batch: Padded, tags: Tensor) -> Tensor:
     """[k, B]: the sums along the paths in tags, which are [B, T, k] and in range everywhere."""
     positions = torch.arange(batch.length, device=tags.device)
     latest_live = torch.where(batch.live, positions, 0).cummax(1).values

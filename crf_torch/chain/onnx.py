@@ -100,9 +100,8 @@ class _Batch:
 
     def __init__(self, chain: Chain, working: torch.dtype) -> None:
         self.dtype, self._time_major = chain.transitions.dtype, chain.time_major
-        emissions, transitions, start, end = (
-            None if scores is None else scores.detach().to(working) for scores in chain.scores
-        )
+        emissions = chain.emissions.detach().to(working)
+        transitions = chain.transitions.detach().to(working)
         mask = torch.ones_like(emissions[..., 0]) if chain.mask is None else chain.mask
         counted = self._extended(mask.unsqueeze(2).long())  # [T + 1, B, 1]
         rank = counted.cumsum(0)
@@ -111,9 +110,9 @@ class _Batch:
 
         # Each kind of score, and the positions that take it.
         self._terms = [(self._extended(emissions), self.live)]
-        for scores, place in ((start, 1), (end, rank[-1:])):
+        for scores, place in ((chain.start, 1), (chain.end, rank[-1:])):
             if scores is not None:
-                self._terms.append((scores, self.live & (rank == place)))
+                self._terms.append((scores.detach().to(working), self.live & (rank == place)))
 
         self.matrices = transitions  # [K, K], or [T + 1, B, K, K] where matrix t enters position t
         if transitions.ndim == 4:

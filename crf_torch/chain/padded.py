@@ -25,14 +25,14 @@ class Padded:
             self._occupied = _occupied(chain.offsets, len(emissions))
 
         every = emissions.new_ones(emissions.shape[:-1], dtype=torch.bool)
-        self.live = self._pad(every if chain.mask is None else chain.mask)  # [B, T]
+        self.live = self.pad(every if chain.mask is None else chain.mask)  # [B, T]
         self.length = int(self.live.shape[1])
         # A trace unrolls the loops over time; this makes it refuse any other length.
         self.live = self.live.reshape(self.live.shape[0], self.length)
         rank = self.live.cumsum(1)
         self.follows = self.live & (rank > 1)  # live, and not the first to be
 
-        self._emissions = self._pad(emissions).to(working)
+        self._emissions = self.pad(emissions).to(working)
         states = self._emissions  # [B, T, K], with start and end added where they apply
         for scores, place in ((chain.start, 1), (chain.end, rank[:, -1:])):
             if scores is not None:
@@ -43,14 +43,14 @@ class Padded:
 
         transitions = chain.transitions.to(working)
         if transitions.ndim == 3:  # packed: matrix t enters token t
-            transitions = self._pad(transitions)[:, 1:]
+            transitions = self.pad(transitions)[:, 1:]
         usable = transitions < math.inf
         self.invalid = self.invalid | (self.follows[:, 1:] & ~usable.all(-1).all(-1)).any(1)
         self.transitions = torch.where(usable, _with_constant_bars(transitions), 0)
         self.states = self.states + transitions[..., :0].sum()  # a gradient even at length 1
 
         if tags is not None:
-            tags = self._pad(tags)
+            tags = self.pad(tags)
             self.tags = tags.clamp(0, emissions.shape[-1] - 1)
             self.invalid = self.invalid | (self.live & (self.tags != tags)).any(1)
 
@@ -76,7 +76,8 @@ class Padded:
         padded = padded[:, : chain.emissions.shape[int(not chain.time_major)]]
         return (padded.transpose(0, 1) if chain.time_major else padded).contiguous()
 
-    def _pad(self, per_token: Tensor) -> Tensor:
+    def pad(self, per_token: Tensor) -> Tensor:
+        """The inverse of `unpad`."""
         if self._chain.offsets is not None:
             padded = per_token.new_zeros(self._occupied.shape + per_token.shape[1:])
             return padded.index_put((self._occupied,), per_token)

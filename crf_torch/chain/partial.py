@@ -19,14 +19,14 @@ def partial_log_likelihood(chain: Chain, allowed: Tensor, reduction: str = "none
     if reduction not in _REDUCTIONS:
         raise ValueError(f"invalid reduction: {reduction!r}; use one of {', '.join(_REDUCTIONS)}")
     chain = checked(chain)
-    _check_allowed(allowed, chain.emissions)
+    check_allowed(allowed, chain.emissions)
     values = _difference(chain, allowed)
     if reduction in ("mean", "token_mean"):
         values = values / _count(chain, reduction).clamp(min=1)
     return (values if reduction == "none" else values.sum()).to(chain.transitions.dtype)
 
 
-def _check_allowed(allowed: Tensor, emissions: Tensor) -> None:
+def check_allowed(allowed: Tensor, emissions: Tensor) -> None:
     if not isinstance(allowed, Tensor):
         raise TypeError(f"allowed must be a tensor, got {type(allowed).__name__}")
     if allowed.dtype is not torch.bool:

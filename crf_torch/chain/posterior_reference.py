@@ -17,7 +17,7 @@ from torch import Tensor
 
 from crf_torch.chain.inputs import IGNORED_TAG, Chain, live_positions
 from crf_torch.chain.padded import Padded
-from crf_torch.chain.reference import _forward, _logsumexp, _peak
+from crf_torch.chain.reference import finite_peak, forward_pass, log_sum_exp
 from crf_torch.chain.room import require_room
 
 
@@ -33,7 +33,7 @@ class _Posterior(Padded):
             "ask for less in one call",
         )
         super().__init__(chain)
-        self._alphas, _ = _forward(self)
+        self._alphas, _ = forward_pass(self)
         self.log_last = _log_softmax(self._alphas[-1])  # [B, K]; all -inf if there is no path
 
     def log_q(self, t: int) -> Tensor:
@@ -45,7 +45,7 @@ class _Posterior(Padded):
         positions = torch.arange(self.length, device=self.live.device)
         latest_live = torch.where(self.live, positions, 0).cummax(1).values
         rows = torch.arange(self.live.shape[0], device=self.live.device)
-        return self._pad(per_token)[rows[:, None], latest_live]
+        return self.pad(per_token)[rows[:, None], latest_live]
 
 
 def sample(chain: Chain, uniforms: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ def span_log_probability(chain: Chain, tags: Tensor, spans: Tensor) -> Tensor:
     for t in range(batch.length - 1, 0, -1):
         log_q = batch.log_q(t)
         steps.append(log_q[rows, tags[:, t - 1], tags[:, t]])
-        earlier = _logsumexp(log_q.transpose(1, 2) + current[:, :, None])
+        earlier = log_sum_exp(log_q.transpose(1, 2) + current[:, :, None])
         current = torch.where(batch.follows[:, t, None], earlier, current)
         marginals.append(current[rows, tags[:, t - 1]])
     steps.append(torch.zeros_like(marginals[0]))
@@ -158,7 +158,7 @@ def _pair_count(chain: Chain) -> int:
 
 def _log_softmax(scores: Tensor) -> Tensor:
     """Over dimension 1. It is precise near 0 too, and -inf where all scores are."""
-    below = scores - _peak(scores)
+    below = scores - finite_peak(scores)
     is_peak = below == 0
     leads = is_peak & (is_peak.cumsum(1) == 1)
     return below - torch.where(leads, below.expm1(), below.exp()).sum(1, keepdim=True).log1p()

@@ -18,14 +18,14 @@ from crf_torch.chain.padded import Padded
 
 def log_partition(chain: Chain) -> Tensor:
     batch = Padded(chain)
-    return batch.values(_forward(batch)[1])
+    return batch.values(forward_pass(batch)[1])
 
 
 def log_likelihood(chain: Chain, tags: Tensor) -> Tensor:
     if tags.is_cpu and not is_transformed():
         check_tag_range(chain, tags)
     batch = Padded(chain._replace(mask=live_positions(chain, tags)), tags)
-    gold, log_z = _gold_score(batch), _forward(batch)[1]
+    gold, log_z = _gold_score(batch), forward_pass(batch)[1]
     possible = gold > -math.inf
     return batch.values(torch.where(possible, gold - log_z, -math.inf))
 
@@ -38,7 +38,7 @@ def path_score(chain: Chain, tags: Tensor) -> Tensor:
 def marginals(chain: Chain) -> Tensor:
     """p(y_{t-1} = i) = sum_j p(y_{t-1} = i | y_t = j) p(y_t = j), from the last position back."""
     batch = Padded(chain)
-    alphas, _ = _forward(batch)
+    alphas, _ = forward_pass(batch)
     current = _softmax(alphas[-1])  # [B, K]
     columns = [current]
     for t in range(batch.length - 1, 0, -1):
@@ -58,7 +58,7 @@ def viterbi(chain: Chain) -> Paths:
     for t in range(1, batch.length):
         best, pointer = (delta[:, :, None] + batch.matrix_into(t).detach()).max(1)
         delta = batch.advance(t, delta, best).detach()
-        delta = delta - _peak(delta)
+        delta = delta - finite_peak(delta)
         pointers.append(pointer)
     path = [delta.argmax(1, keepdim=True)]  # [B, 1] each
     for t in range(batch.length - 1, 0, -1):
@@ -68,7 +68,7 @@ def viterbi(chain: Chain) -> Paths:
     return Paths(tags, path_score(chain, tags))
 
 
-def _forward(batch: Padded) -> tuple[list[Tensor], Tensor]:
+def forward_pass(batch: Padded) -> tuple[list[Tensor], Tensor]:
     """alpha_t[j] = logsumexp_i (alpha_{t-1}[i] + transitions[i, j]) + emissions_t[j], and log Z.
 
     Each alpha has its maximum taken out, so that a long sequence costs no precision.
@@ -78,11 +78,11 @@ def _forward(batch: Padded) -> tuple[list[Tensor], Tensor]:
     alpha = batch.states[:, 0]  # [B, K]
     for t in range(batch.length):
         if t > 0:
-            alpha = batch.advance(t, alpha, _logsumexp(alpha[:, :, None] + batch.matrix_into(t)))
-        peaks.append(_peak(alpha))
+            alpha = batch.advance(t, alpha, log_sum_exp(alpha[:, :, None] + batch.matrix_into(t)))
+        peaks.append(finite_peak(alpha))
         alpha = alpha - peaks[-1]
         alphas.append(alpha)
-    log_z = torch.cat(peaks, 1).sum(1) + _logsumexp(alpha)
+    log_z = torch.cat(peaks, 1).sum(1) + log_sum_exp(alpha)
     return alphas, torch.where(batch.live.any(1), log_z, 0)
 
 
@@ -103,16 +103,16 @@ def _gold_score(batch: Padded) -> Tensor:
 # These reduce dimension 1. Where all scores are -inf, PyTorch's own have NaN gradients.
 
 
-def _peak(scores: Tensor) -> Tensor:
+def finite_peak(scores: Tensor) -> Tensor:
     return scores.detach().amax(1, keepdim=True).nan_to_num(neginf=0)
 
 
-def _logsumexp(scores: Tensor) -> Tensor:
-    peak = _peak(scores)
+def log_sum_exp(scores: Tensor) -> Tensor:
+    peak = finite_peak(scores)
     total = (scores - peak).exp().sum(1)
     return torch.where(total > 0, total.clamp(min=0.5).log() + peak.squeeze(1), -math.inf)
 
 
 def _softmax(scores: Tensor) -> Tensor:
-    shares = (scores - _peak(scores)).exp()
+    shares = (scores - finite_peak(scores)).exp()
     return shares / shares.sum(1, keepdim=True).clamp(min=0.5)

@@ -20,9 +20,8 @@ def sample(chain: Chain, n: int, generator: torch.Generator | None = None) -> Te
     n, device = _checked_count(n), chain.emissions.device
     dtype = torch.float32 if device.type == "mps" else torch.float64
     shape = (n, *chain.emissions.shape[:-1])
-    if not needs_operator(
-        chain
-    ):  # a graph would guard on the size, so there the operator checks it
+    # A graph would guard on the size, so there the operator checks it.
+    if not needs_operator(chain):
         _require_room(chain, n, 16)  # a uniform and a tag
     if generator is None:  # the overload that takes a generator takes no symbolic sizes
         return paths_at(chain, torch.rand(shape, dtype=dtype, device=device))

@@ -188,7 +188,7 @@ def test_a_used_layer_can_be_copied_and_pickled(device):
 
 
 @pytest.mark.filterwarnings("error:Dynamo does not know")
-def test_a_compiled_model_runs_the_layer_outside_its_graph():
+def test_a_compiled_step_may_mix_the_loss_and_decode():
     layer = CRF(5, batch_first=True)
     emissions = torch.randn(2, 7, 5, requires_grad=True)
     tags = torch.randint(5, (2, 7))

@@ -243,7 +243,8 @@ def test_spans_far_along_a_sequence_keep_their_precision(device, backend):
     spans = torch.tensor([(0, *each) for each in ends], device=device)
     expected = torch.stack([own[begin:end].sum() for begin, end in ends])
     assert expected[1] < -745  # below the least positive double
-    assert_close(span_log_probability(chain, tags.to(device), spans), expected, 1e-8, "spans")
+    found = span_log_probability(chain, tags.to(device), spans).cpu()
+    torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-8)  # a sum of 50,000 terms
 
 
 @pytest.mark.parametrize("junk", [math.nan, INF])

@@ -10,7 +10,13 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.mark.parametrize("page", ["layer", "constraints", "inference", "sparse", "optimizers"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        *("layer", "constraints", "inference", "sparse", "optimizers"),
+        pytest.param("compile", marks=pytest.mark.slow),
+    ],
+)
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

@@ -34,7 +34,7 @@ def redone(problem, device, subject="chain", layout="batch_first"):
 def check_exact(problem, device, layout="batch_first", dual=True):
     contract.check_log_partition(problem, Inputs(problem, device, layout))
     if dual:
-        test_dual.check(problem, device, layout, tagged=False)
+        test_dual.check(problem, device, layout, tuple(problem.scores), tagged=False)
 
 
 def check_fast_and_exact(problem, device, layout="batch_first", dual=True):
