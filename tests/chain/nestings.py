@@ -99,6 +99,9 @@ FIRST_ORDER = {
     "grad": lambda f, x, v: func.grad(f)(x),
     "vjp": lambda f, x, v: func.vjp(f, x)[1](v[0])[0],
     "jvp": lambda f, x, v: along(f, v)(x),
+    "jacfwd": lambda f, x, v: func.jacfwd(f)(x),
+    "vmap": lambda f, x, v: func.vmap(f)(torch.stack([x, v])),
+    "vmap_of_grad": lambda f, x, v: func.vmap(func.grad(f))(torch.stack([x, v])),
 }
 SECOND_ORDER = {
     "second": reverse_mode(2),
@@ -110,6 +113,7 @@ SECOND_ORDER = {
     "jvp_of_grad": lambda f, x, v: along(func.grad(f), v)(x),
     "grad_of_grad": lambda f, x, v: func.grad(slope(f, v))(x),
     "grad_of_jvp": lambda f, x, v: func.grad(along(f, v))(x),
+    "hessian": lambda f, x, v: func.hessian(f)(x),
 }
 BY_REFERENCE = {
     "third": reverse_mode(3),
@@ -121,11 +125,7 @@ BY_REFERENCE = {
     "grad_of_jvp_of_grad": lambda f, x, v: func.grad(along(slope(f, v), v))(x),
     "grad_of_grad_of_jvp": lambda f, x, v: func.grad(slope(along(f, v), v))(x),
     "jacrev": lambda f, x, v: func.jacrev(f)(x),
-    "jacfwd": lambda f, x, v: func.jacfwd(f)(x),
-    "hessian": lambda f, x, v: func.hessian(f)(x),
     "jacrev_of_grad": lambda f, x, v: func.jacrev(func.grad(f))(x),
-    "vmap": lambda f, x, v: func.vmap(f)(torch.stack([x, v])),
-    "vmap_of_grad": lambda f, x, v: func.vmap(func.grad(f))(torch.stack([x, v])),
     "batched_upstream": batched_upstream,
     "batched_tangents": lambda f, x, v: torch.autograd.functional.jacobian(
         f, x, vectorize=True, strategy="forward-mode"
