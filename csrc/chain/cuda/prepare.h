@@ -200,8 +200,7 @@ void gather_kernel(Work<Number> work, MaskedOutputs<Number> masked) {
     const Number score = (work.emission(token, j) - own.amount) +
                          (before ? before[j] - from_before.amount : Number{}) +
                          (after ? after[j] - from_after.amount : Number{});
-    work.row(slot)[j] =
-        kFor == Recursion::rescaled ? positive_exponential(score, value_of(score)) : score;
+    work.row(slot)[j] = kFor == Recursion::rescaled ? marked_exponential(score) : score;
     if (work.chunks > 1) {
       work.log_states[slot * labels + j] =
           value_of(work.state(token, j, place.first(), place.last())) - finite_or_zero(shift);

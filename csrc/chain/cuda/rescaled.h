@@ -54,7 +54,10 @@ class RescaledSpan {
     const int64_t begin = span_.begin + span_.opens, stride = work_.row_size;
     if (span_.opens) {
       u_ = owner_.read(own_row(span_.begin), Number{});
-      owner_.each([&](int n) { owner_.write(own_row(span_.begin) + labels_, n, Number{}); });
+      owner_.each([&](int n) {
+        u_[n] = unmarked(u_[n]);
+        owner_.write(own_row(span_.begin) + labels_, n, Number{});
+      });
     } else {
       u_ = exponentiated(work_.entries);
     }
@@ -88,11 +91,10 @@ class RescaledSpan {
       Number scale = constant<Number>(Exponent<Scalar>::cancel(exponent));
       if constexpr (kIsDual<Number>) scale.tangent = -mean * scale.value, mean = 0;
       owner_.each([&](int n) {
-        const Number emission = slot.emissions[n] * scale;
-        owner_.write(w, n, emission);
+        owner_.write(w, n, slot.emissions[n] * scale);
         owner_.write(before, n, u_[n], keep);
         least = std::fmin(least, owner_.has(n) ? value_of(incoming[n].value) : least);
-        u_[n] = incoming[n].value * emission;
+        u_[n] = incoming[n].value * (unmarked(slot.emissions[n]) * scale);
       });
       w += stride, before += stride;
     };
@@ -148,7 +150,7 @@ class RescaledSpan {
       Vector w;
       owner_.each([&](int n) {
         const Scalar gold = int(threadIdx.x) + n * kTileLabels == slot.tag ? weight : 0;
-        owner_.write(row, n, w[n] = slot.emissions[n] * b_[n].value);
+        owner_.write(row, n, w[n] = unmarked(slot.emissions[n]) * b_[n].value);
         store_if(owner_.has(n), out + slot.token * problem.row_stride + n * kTileLabels,
                  u_[n] * b_[n].value * marginal_weight + gold);
       });
@@ -198,7 +200,7 @@ class RescaledSpan {
   }
 
   // The audit of cpu/audit.h: returns d_last . b_last, and clears w_t where no path arrives.
-  // Here e_t is 0 only at a bar, and so is e_t r_t, because a GPU keeps denormals.
+  // A marked e_t is 0 only at a bar, and so is e_t r_t, because a GPU keeps denormals.
   template <class AnyProduct>
   CRF_DEVICE Scalar exposure(AnyProduct& product) {
     const int64_t begin = span_.begin + span_.opens, stride = work_.row_size;
@@ -206,7 +208,7 @@ class RescaledSpan {
     owner_.each([&](int n) {
       const int64_t entry = int64_t(blockIdx.x) * labels_ + threadIdx.x + n * kTileLabels;
       d[n] = constant<Number>(owner_.has(n) &&
-                              (span_.opens ? value_of(own_row(span_.begin)[n * kTileLabels]) > 0
+                              (span_.opens ? value_of(own_row(span_.begin)[n * kTileLabels]) != 0
                                            : work_.entries[entry] > -kInfinity<double>));
     });
     const Number* ahead = own_row(begin) - stride;
@@ -221,7 +223,8 @@ class RescaledSpan {
       use(product, slot.edge, false);
       product.template apply<false>(d, sums, 0);
       owner_.each([&](int n) {
-        const Scalar incoming = value_of(sums[n].value), emission = value_of(slot.emissions[n]);
+        const Scalar incoming = value_of(sums[n].value);
+        const Scalar emission = std::fabs(value_of(slot.emissions[n]));
         const bool reached = incoming != 0 && emission != 0;
         owner_.write(w, n, Number{}, !reached);
         d[n] = constant<Number>(reached ? (incoming + 1) * emission + 1 : 0);

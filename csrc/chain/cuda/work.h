@@ -204,6 +204,21 @@ CRF_DEVICE Number positive_exponential(Number below, Plain<Number> score) {
   return with_value(result, positive_unless_barred<Plain<Number>>(value_of(result), score));
 }
 
+// exp(score), but -kSmallest where a finite score underflows. The recursion reads that as 0,
+// through unmarked(); the audit can still tell it from a bar, and takes its size as a bound.
+template <class Number>
+CRF_DEVICE Number marked_exponential(Number score) {
+  using Scalar = Plain<Number>;
+  const Number result = exponential(score);
+  const bool lost = value_of(result) < kSmallest<Scalar> && value_of(score) > -kInfinity<Scalar>;
+  return lost ? constant<Number>(-kSmallest<Scalar>) : result;
+}
+
+template <class Number>
+CRF_DEVICE Number unmarked(Number value) {
+  return value_of(value) < 0 ? Number{} : value;
+}
+
 template <class Value>
 CRF_DEVICE Value finite_or_zero(Value value) {
   return std::isfinite(value) ? value : Value(0);
