@@ -13,6 +13,7 @@ import torch
 from crf_torch import _native
 from crf_torch._native import recipes
 from crf_torch._native.build import build
+from crf_torch.chain.padded import Padded
 from tests.emulator.recipe import emulated_library
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -121,6 +122,17 @@ def device(backend):
         pytest.skip("there is no GPU")
     with _native.use_backend("native" if backend == "cuda" else backend):
         yield torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def without_reference(backend, monkeypatch):
+    """Every loop of the chain's reference over time fails, unless it is the backend."""
+
+    def fail(*_):
+        raise AssertionError("the reference ran")
+
+    if backend != "torch":
+        monkeypatch.setattr(Padded, "advance", fail)
 
 
 @pytest.fixture(scope="session")

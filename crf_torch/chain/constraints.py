@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -82,14 +82,14 @@ class Constraints:
         def numbers(what: str, tags: Iterable[str | int]) -> list[int]:
             if isinstance(tags, str) or not isinstance(tags, Iterable):
                 raise TypeError(f"{what} must be a list of tags, got {tags!r}")
-            keys = [tag if isinstance(tag, str) else operator.index(tag) for tag in tags]
+            keys = [_name_or_number(what, tag) for tag in tags]
             if unknown := [key for key in keys if key not in known]:
                 raise ValueError(f"{unknown[0]!r} in {what} is none of the {count} tags")
             return [known[key] for key in keys]
 
         allowed = torch.zeros(count + 2, count, dtype=torch.bool, device="cpu").numpy()
         for pair in pairs:
-            if len(found := numbers("a pair", pair)) != 2:
+            if isinstance(pair, Set) or len(found := numbers("a pair", pair)) != 2:
                 raise ValueError(f"a pair must be (from, to), got {pair!r}")
             allowed[tuple(found)] = True
         for row, what, tags in ((-2, "starts", starts), (-1, "ends", ends)):
@@ -170,9 +170,22 @@ def constrained(chain: Chain, constraints: Constraints | None) -> Chain:
     )
 
 
+def _name_or_number(what: str, tag: Any) -> str | int:
+    if isinstance(tag.tolist() if hasattr(tag, "tolist") else tag, bool):
+        raise TypeError(
+            f"{what} must hold names or numbers, got {tag!r}; "
+            "boolean flags go to Constraints(transitions, start, end)"
+        )
+    return tag if isinstance(tag, str) else operator.index(tag)
+
+
 def _names(labels: Sequence[str]) -> tuple[str, ...]:
-    if isinstance(labels, (str, set, frozenset, dict)) or not isinstance(labels, Iterable):
-        raise TypeError(f"labels must list the tags' names in order, got {type(labels).__name__}")
+    if isinstance(labels, (str, Set, Mapping)) or not isinstance(labels, Iterable):
+        raise TypeError(
+            f"labels must list the tags' names in order, got {type(labels).__name__}; "
+            "from a dict, pass [id2label[n] for n in range(len(id2label))] "
+            "or sorted(label2id, key=label2id.get)"
+        )
     names = tuple(labels)
     check_label_count(len(names))
     for name in names:

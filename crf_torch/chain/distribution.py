@@ -96,6 +96,8 @@ class LinearChain(Distribution):
     def sample(
         self, sample_shape: Sequence[int] = (), *, generator: torch.Generator | None = None
     ) -> Tensor:
+        if isinstance(sample_shape, int):
+            raise TypeError(f"sample_shape must be a shape: pass ({sample_shape},)")
         paths = sampling.sample(self._chain, math.prod(sample_shape), generator)
         return paths.reshape((*sample_shape, *self.batch_shape, *self.event_shape))
 
@@ -104,7 +106,10 @@ class LinearChain(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        return self._batched(inference.best_tags(self._chain))
+        """The best paths, with -100 throughout a sequence that has none."""
+        with torch.no_grad():
+            tags, scores = inference.viterbi(self._chain)
+        return self._batched(tags.masked_fill(scores[:, None] == -math.inf, IGNORED_TAG))
 
     def log_partition(self) -> Tensor:
         """``[*batch]``: the logarithm of the summed exponentiated scores of all paths."""

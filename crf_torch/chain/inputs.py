@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
 import torch
@@ -61,8 +62,7 @@ def checked(chain: Chain) -> Chain:
 
     matrices: tuple[int, ...] = (labels, labels)
     if getattr(transitions, "ndim", 2) == dimensions + 1 and not time_major:
-        larger = max if torch._C._is_tracing() else torch.sym_max  # a trace's sizes are tensors
-        steps = shape[:1] if offsets is not None else (shape[0], larger(shape[1] - 1, 0))
+        steps = shape[:1] if offsets is not None else (shape[0], step_count(shape[1]))
         matrices = (*steps, labels, labels)
     _check_tensor("transitions", transitions, matrices, emissions, device)
     if start is not None:
@@ -85,6 +85,12 @@ def checked(chain: Chain) -> Chain:
     return _promoted(chain)
 
 
+def step_count(length: int) -> int:
+    """The transitions in a sequence of this length, which may be symbolic."""
+    larger = max if torch._C._is_tracing() else torch.sym_max  # a trace's sizes are tensors
+    return larger(length - 1, 0)
+
+
 def checked_tags(chain: Chain, tags: Tensor) -> Tensor:
     """The tags as int64. Their values are not read."""
     emissions = chain.emissions
@@ -94,6 +100,17 @@ def checked_tags(chain: Chain, tags: Tensor) -> Tensor:
     if tags.is_floating_point() or tags.is_complex():
         raise ValueError(f"tags must be integers, got {tags.dtype}")
     return tags.long()
+
+
+def checked_count(name: str, count: int) -> int:
+    """A number of paths. It comes before the mask, which is what callers pass in its place."""
+    if isinstance(count, int | torch.SymInt) and not isinstance(count, bool):
+        return count
+    if isinstance(count, Tensor) and count.ndim > 0:
+        raise TypeError(f"{name} must be an integer, got a tensor; pass {name} before the mask")
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {type(count).__name__}")
+    return operator.index(count)
 
 
 def check_label_count(labels: int) -> None:

@@ -245,10 +245,13 @@ class CRF(nn.Module):
 def _possible_tags(chain: Chain) -> Tensor:
     """The best tags. Without a path they would break the rules, and no score would show it."""
     tags, scores = inference.viterbi(chain)
-    blocked = (scores.numpy(force=True) == -math.inf).nonzero()[0]
-    if len(blocked):
+    values = scores.numpy(force=True)
+    failed = (~(values > -math.inf)).nonzero()[0]
+    if len(failed):
+        sequence, score = failed[0], values[failed[0]]
+        cause = "a score of NaN or +inf, so " if math.isnan(score) else ""
         raise ValueError(
-            f"sequence {blocked[0]} has no path that keeps to the constraints and the allowed "
-            "tags; viterbi gives such a sequence a score of -inf instead of raising"
+            f"sequence {sequence} has {cause}no path that keeps to the constraints and the allowed "
+            f"tags with a finite score; viterbi gives it a score of {score} instead of raising"
         )
     return tags

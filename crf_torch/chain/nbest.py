@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crf_torch import _native
 from crf_torch.chain import modes, nbest_reference
-from crf_torch.chain.inputs import Chain, Paths, checked
+from crf_torch.chain.inputs import Chain, Paths, checked, checked_count
 from crf_torch.chain.modes import Tensors
 from crf_torch.chain.portable import SEQUENCES, TOKENS, empty_tags, empty_values, portable
 from crf_torch.chain.room import require_room
@@ -24,7 +24,10 @@ def topk(chain: Chain, k: int) -> Paths:
     Among equal scores the lowest last tag comes first, then the lowest before it, and so on. Past
     a sequence's last possible path, scores are -inf and tags are -100.
     """
-    scores, tags = _topk(checked(chain), _checked_count(k))
+    chain, k = checked(chain), operator.index(checked_count("k", k))  # a graph fixes k
+    if not 1 <= k <= MAX_PATHS:
+        raise ValueError(f"k must be from 1 to {MAX_PATHS}, got {k}")
+    scores, tags = _topk(chain, k)
     return Paths(tags, scores)
 
 
@@ -96,15 +99,6 @@ class _Recorded(torch.autograd.Function):
             return [_search_then_sum(ctx.operators, chain, ctx.k).scores]
 
         return None, None, None, *modes.pull_back(path_scores, inputs[:4], [upstream])
-
-
-def _checked_count(k: int) -> int:
-    if isinstance(k, bool) or not (isinstance(k, int) or hasattr(k, "__index__")):
-        raise TypeError(f"k must be an integer, got {type(k).__name__}")
-    k = operator.index(k)
-    if not 1 <= k <= MAX_PATHS:
-        raise ValueError(f"k must be from 1 to {MAX_PATHS}, got {k}")
-    return k
 
 
 def _require_memory(needed: int, device: torch.device, k: int) -> None:

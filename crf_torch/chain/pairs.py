@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from crf_torch.chain import posterior, posterior_reference
-from crf_torch.chain.inputs import Chain, checked
+from crf_torch.chain.inputs import Chain, checked, step_count
 from crf_torch.chain.portable import TOKENS, portable
 from crf_torch.chain.room import require_room
 
@@ -25,7 +24,7 @@ def _shape(chain: Chain) -> tuple[int, ...]:
     *steps, labels = chain.emissions.shape
     if chain.offsets is None:
         time = int(not chain.time_major)
-        steps[time] = torch.sym_max(steps[time] - 1, 0)
+        steps[time] = step_count(steps[time])
     return *steps, labels, labels
 
 

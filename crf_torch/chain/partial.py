@@ -53,6 +53,8 @@ def _difference(chain: Chain, allowed: Tensor) -> Tensor:
     wide = torch.float32 if allowed.device.type == "mps" else torch.float64
     scores = [None if each is None else each.to(wide) for each in chain.scores]
     chain = Chain._make((*scores, *chain[4:]))
+    shared = chain.emissions.detach().amax(-1, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    chain = chain._replace(emissions=chain.emissions - shared)  # it would cancel, but for rounding
     bars = torch.where(allowed, 0.0, -math.inf)  # added, so that a NaN stays one
     kept = inference.log_partition(chain._replace(emissions=chain.emissions + bars))
     values = torch.where(kept == -math.inf, -math.inf, kept - inference.log_partition(chain))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import operator
 
 import torch
 from torch import Tensor
 
 from crf_torch.chain import posterior, posterior_reference
-from crf_torch.chain.inputs import Chain, checked
+from crf_torch.chain.inputs import Chain, checked, checked_count
 from crf_torch.chain.portable import TOKENS, empty_tags, needs_operator, portable
 from crf_torch.chain.room import require_room
 
@@ -17,7 +16,9 @@ from crf_torch.chain.room import require_room
 def sample(chain: Chain, n: int, generator: torch.Generator | None = None) -> Tensor:
     """[n, *token shape]: -100 where masked, and throughout a sequence that has no path."""
     chain = checked(chain)
-    n, device = _checked_count(n), chain.emissions.device
+    n, device = checked_count("n", n), chain.emissions.device
+    if n < 0:
+        raise ValueError(f"n must not be negative, got {n}")
     dtype = torch.float32 if device.type == "mps" else torch.float64
     shape = (n, *chain.emissions.shape[:-1])
     # A graph would guard on the size, so there the operator checks it.
@@ -41,16 +42,6 @@ def paths_at(chain: Chain, uniforms: Tensor) -> Tensor:
     scores = [None if each is None else each.detach() for each in chain.scores]
     chain = Chain._make((*scores, *chain[4:]))
     return posterior.evaluate("sample", posterior_reference.sample, chain, uniforms)
-
-
-def _checked_count(n: int) -> int:
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be an integer, got {type(n).__name__}")
-    if not isinstance(n, int | torch.SymInt):
-        n = operator.index(n)
-    if n < 0:
-        raise ValueError(f"n must not be negative, got {n}")
-    return n
 
 
 def _check_generator(generator: torch.Generator, device: torch.device) -> None:

@@ -91,12 +91,16 @@ def test_pairs_by_name_and_by_number():
         (lambda: Constraints.from_labels(["O", "O"]), ValueError, "'O' is listed 2 times"),
         (lambda: Constraints.from_labels([]), ValueError, "number of tags: 0"),
         (lambda: Constraints.from_labels(set(BIO)), TypeError, "in order, got set"),
-        (lambda: Constraints.from_labels({0: "O"}), TypeError, "in order, got dict"),
+        (lambda: Constraints.from_labels({0: "O"}), TypeError, r"got dict; .*id2label\[n\]"),
+        (lambda: Constraints.from_labels({"O": 0}.keys()), TypeError, "got dict_keys"),
         (lambda: Constraints.from_labels([0, 1]), TypeError, "must be a string, got 0"),
         (lambda: Constraints.from_labels(["I-X"]), ValueError, "no tag may start"),
         (lambda: Constraints.from_pairs(2, [(0, 2)]), ValueError, "2 in a pair is none of the 2"),
         (lambda: Constraints.from_pairs(2, [(0, -1)]), ValueError, "-1 in a pair"),
         (lambda: Constraints.from_pairs(2, [(0, 1, 1)]), ValueError, r"must be \(from, to\)"),
+        (lambda: Constraints.from_pairs(2, [{1, 0}]), ValueError, r"must be \(from, to\)"),
+        (lambda: Constraints.from_pairs(2, torch.eye(2).bool()), TypeError, "boolean flags"),
+        (lambda: Constraints.from_pairs(2, [], starts=[True, False]), TypeError, "boolean flags"),
         (lambda: Constraints.from_pairs(BIO, [], ends="O"), TypeError, "ends must be a list"),
         (lambda: Constraints(torch.ones(2, 2)), ValueError, "must be boolean"),
         (lambda: Constraints([[True, True]]), ValueError, "must be square"),
@@ -242,6 +246,15 @@ def test_decode_refuses_forced_labels_that_leave_no_path(device):
         layer.decode(emissions, allowed=allowed)
     assert layer.viterbi(emissions, allowed=allowed).scores.isinf().tolist() == [False, True]
     assert layer.decode(emissions[:1], allowed=allowed[:1]) == [[1, 2]]
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_decode_refuses_scores_that_cannot_be_compared(device, bad):
+    layer = CRF(5, True, constraints=Constraints.from_labels(BIO)).to(device)
+    emissions = torch.zeros(2, 3, 5, device=device)
+    emissions[1, 1, 2] = bad
+    with pytest.raises(ValueError, match=r"sequence 1 has a score of NaN or \+inf"):
+        layer.decode(emissions)
 
 
 @pytest.mark.parametrize(

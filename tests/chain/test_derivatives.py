@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from crf_torch import CRF, _native
 from crf_torch import functional as F
-from crf_torch.chain import inference, reference
+from crf_torch.chain import inference
 from crf_torch.chain.call import Call
 
 from . import contract
@@ -75,17 +75,6 @@ OPERATIONS = ["log_partition", "log_likelihood", "loss", "marginals", "viterbi"]
 
 # What goes to the reference is the same on every instruction set.
 one_instruction_set = pytest.mark.not_on("avx2", "baseline")
-
-
-@pytest.fixture
-def without_reference(backend, monkeypatch):
-    """Every loop of the reference over time fails, unless it is the backend."""
-
-    def fail(*_):
-        raise AssertionError("the reference ran")
-
-    if backend != "torch":
-        monkeypatch.setattr(reference.Padded, "advance", fail)
 
 
 def differentiate(mode, implementation, operation, device):

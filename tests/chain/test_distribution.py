@@ -115,7 +115,15 @@ def test_paths_that_are_barred_missing_or_out_of_range(paths):
         log_prob(0.0, 0.0)
 
 
+def test_a_sequence_with_no_path_has_no_mode(device):
+    emissions = torch.tensor([[[0.0, 1.0]] * 2, [[0.0, 1.0], [-math.inf] * 2]], device=device)
+    distribution = LinearChain(emissions, torch.zeros(2, 2, device=device))
+    assert distribution.mode.tolist() == [[1, 1], [-100, -100]]
+
+
 def test_bad_shapes_are_named():
+    with pytest.raises(TypeError, match=r"pass \(3,\)"):
+        LinearChain(randn(2, 3), randn(3, 3)).sample(3)
     with pytest.raises(ValueError, match=r"\[\.\.\., T, K\], got shape \(3,\)"):
         LinearChain(randn(3), randn(3, 3))
     with pytest.raises(ValueError, match=r"mask must have the batch shape of the emissions, \(2,"):

@@ -326,6 +326,8 @@ def test_bad_counts_are_refused():
     for k in (2.0, True, None, "3"):
         with pytest.raises(TypeError, match="k must be an integer"):
             nbest.topk(chain, k)
+    with pytest.raises(TypeError, match="pass k before the mask"):
+        nbest.topk(chain, torch.ones(1, 2, dtype=torch.bool))
 
 
 @kernels_only

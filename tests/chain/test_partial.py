@@ -151,6 +151,13 @@ def test_barring_one_unlikely_label_keeps_its_digits(device):
     torch.testing.assert_close(slopes.cpu().double(), expected, rtol=1e-4, atol=0)
 
 
+def test_an_offset_that_all_labels_share_changes_nothing(device):
+    zeros, transitions = torch.zeros(1, 4, 3, device=device), torch.eye(3, device=device)
+    allowed = (torch.arange(12, device=device) % 5 > 0).view(1, 4, 3)
+    near, far = (F.partial_log_likelihood(zeros + x, allowed, transitions) for x in (0, 1e30))
+    assert far.item() == pytest.approx(near.item()) and near < -0.5
+
+
 def test_rounding_never_makes_it_positive(device):
     problem = random_problem(16, 12, 4, torch.float64, mask="none", scale=3.0)
     problem = problem.edited("emissions", (..., 0), -34.0)

@@ -371,6 +371,8 @@ def test_bad_arguments_are_named():
     for n in (1.5, True, None):
         with pytest.raises(TypeError, match="n must be an integer"):
             sample(chain, n)
+    with pytest.raises(TypeError, match="pass n before the mask"):
+        sample(chain, tags.bool())
     with pytest.raises(ValueError, match="n must not be negative, got -1"):
         sample(chain, -1)
     with pytest.raises(TypeError, match=r"generator must be a torch\.Generator, got int"):

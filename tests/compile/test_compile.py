@@ -8,7 +8,15 @@ import torch
 
 from crf_torch import _native
 from crf_torch import functional as F
-from tests.compile.models import EveryMethod, K, assert_same, make_batch, make_layer, with_gradients
+from tests.compile.models import (
+    EveryMethod,
+    K,
+    assert_same,
+    make_batch,
+    make_layer,
+    seeded,
+    with_gradients,
+)
 
 # The first shape's sizes differ from all others in the batch, or PyTorch would tie them together.
 SHAPES = [(6, 4), (2, 3), (5, 5)]
@@ -52,6 +60,13 @@ def test_every_method_under_constraints(device):
     for shape in SHAPES:
         batch = make_batch(*shape, device)
         assert_same(with_gradients(compiled, model, batch), with_gradients(model, model, batch))
+
+
+def test_the_number_of_samples_may_vary():
+    layer, emissions = make_layer(), torch.zeros(2, 3, K)
+    compiled = compiled_once(lambda n: layer.sample(emissions, n))
+    for n in (4, 7):
+        assert torch.equal(seeded(compiled, n), seeded(layer.sample, emissions, n))
 
 
 def test_a_time_major_loss_without_constraints(device):

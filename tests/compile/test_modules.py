@@ -116,6 +116,18 @@ def test_meta_tensors_get_the_shapes_and_dtypes_of_real_ones():
     assert described(EveryMethod(on_meta()), "meta") == described(EveryMethod(make_layer()), "cpu")
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_pair_marginals_can_be_traced():
+    layer = make_layer().requires_grad_(False)
+    example, other = (make_batch(2, 4, seed=seed) for seed in (0, 1))
+    traced = torch.jit.trace(
+        lambda emissions, mask: layer.pair_marginals(emissions, mask),
+        (example.emissions, example.mask),
+    )
+    arguments = other.emissions, other.mask
+    assert_same(traced(*arguments), layer.pair_marginals(*arguments))
+
+
 @pytest.mark.slow
 def test_distributed_data_parallel_averages_the_gradients(tmp_path):
     command = [sys.executable, "-m", worker.__name__, tmp_path]
