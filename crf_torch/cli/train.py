@@ -37,7 +37,19 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
 @click.option(
     "--dev", type=INPUT, metavar="FILE", help="Score each epoch on this file; keep the best."
 )
-@_choice("--format", "columns attributes", "Of the data files; columns by default.")
+@_choice(
+    "--format",
+    "columns conllu attributes crfsuite",
+    "Of the data files; columns by default, or conllu for a FILE named so.",
+)
+@click.option(
+    "--label-column", metavar="FIELD", help="In CoNLL-U: what to predict; upos by default."
+)
+@click.option(
+    "--feature-columns",
+    metavar="FIELD,...",
+    help="In CoNLL-U: the template's columns; form by default.",
+)
 @encoding_option
 @click.option(
     "--template",
@@ -46,9 +58,7 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
     help="A CRF++ template, or a preset: default, entities, conll2000, conll2000-edges, jnlpba.",
 )
 @_choice("--weights", "all observed", "Which combinations of attribute and label get a weight.")
-@click.option(
-    "--edges", is_flag=True, default=None, help="In the attributes format: add edge weights."
-)
+@click.option("--edges", is_flag=True, default=None, help="Without a template: add edge weights.")
 @click.option(
     "--constraints",
     metavar="SCHEME",

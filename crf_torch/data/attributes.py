@@ -1,43 +1,57 @@
 """Attribute files, in which a line holds a token's label and then any number of attributes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from crf_torch.data.batch import SparseBatch
-from crf_torch.data.corpus import Bags, Column, Corpus
+from crf_torch.data.corpus import Bags, Corpus
 from crf_torch.data.dictionary import Dictionary
-from crf_torch.data.rows import split_rows
+from crf_torch.data.rows import Rows, split_rows
 
-_TOKENS_PER_WRITE = 20_000
+UNKNOWN_LABEL = "_"
 
 
-def parse_attributes(text: str, name: str, first_line: int = 1) -> Corpus:
-    rows = split_rows(text, first_line)
+def parse_attributes(
+    text: str, name: str, first_line: int, labels: Collection[str] | None
+) -> Corpus:
+    return corpus_of_rows(split_rows(text, first_line), name, labels)
+
+
+def corpus_of_rows(
+    rows: Rows,
+    name: str,
+    labels: Collection[str] | None,
+    values: NDArray[np.float32] | None = None,
+) -> Corpus:
+    """The first cells are the column. One that is none of `labels` is an attribute too."""
     is_attribute = np.ones(len(rows.numbers), np.bool_)
     if rows.widths.sum() < len(rows.numbers):  # the cells of skipped lines lie between the tokens
         bounds = np.column_stack([rows.starts, rows.starts + rows.widths]).ravel()
         runs = np.diff(bounds, prepend=0, append=len(rows.numbers))
         is_attribute = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
-    is_attribute[rows.starts] = False
-    offsets = np.append(0, np.cumsum(rows.widths - 1))
-    bags = Bags(rows.values, rows.numbers[is_attribute], offsets).compact()
-    columns = [rows.first_cells()] if len(rows.lines) else []
+    firsts, has_label = rows.first_cells(), np.ones(len(rows.lines), np.bool_)
+    if labels is not None:
+        known = {*labels, UNKNOWN_LABEL}
+        has_label = np.array([cell in known for cell in firsts.values], np.bool_)[firsts.numbers]
+    is_attribute[rows.starts[has_label]] = False
+    if values is not None:
+        values = values[is_attribute]
+        values = None if (values == 1).all() else values
+    offsets = np.append(0, np.cumsum(rows.widths - has_label))
+    bags = Bags(rows.values, rows.numbers[is_attribute], offsets, values).compact()
+    columns = [firsts] if len(rows.lines) else []
     return Corpus(name, columns, rows.sequence_offsets, rows.lines, bags)
 
 
-def format_attributes(corpus: Corpus) -> Iterator[str]:
-    """Each token's first column, attributes and other columns between tabs, a part at a time."""
-    for part in corpus.parts(_TOKENS_PER_WRITE):
-        rows = zip(_bags(part).lists(), *map(Column.cells, part.columns), strict=True)
-        lines = ["\t".join([label, *bag, *others]) for bag, label, *others in rows]
-        yield "".join("\n".join(sequence) + "\n\n" for sequence in part.split(lines))
-
-
 def collect_bags(corpus: Corpus) -> tuple[SparseBatch, Dictionary]:
-    names, numbers, offsets = _bags(corpus)
-    batch = SparseBatch(*map(torch.from_numpy, (numbers, offsets, corpus.sequence_offsets)))
+    names, numbers, offsets, values = _bags(corpus)
+    entries, tokens, sequences = map(torch.from_numpy, (numbers, offsets, corpus.sequence_offsets))
+    batch = SparseBatch(
+        entries, tokens, sequences, None if values is None else torch.from_numpy(values)
+    )
     return batch, Dictionary(names.data, names.offsets)
 
 

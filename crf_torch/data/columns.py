@@ -1,7 +1,5 @@
 """Column files: a token a line, cells between spaces or tabs, a blank line between sequences."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +9,7 @@ from crf_torch.data.rows import split_rows
 MAX_COLUMNS = 256  # the default preset's lines for this many fit in a template
 ONE_TOKEN_A_LINE = "a line holds one token, so split running text into a word a line"
 
-_TOKENS_PER_WRITE = 100_000
+_CONLLU_WIDTH = 10
 
 
 def parse_columns(text: str, name: str, first_line: int = 1) -> Corpus:
@@ -20,13 +18,6 @@ def parse_columns(text: str, name: str, first_line: int = 1) -> Corpus:
     width = _common_width(rows.widths, rows.lines, name)
     columns = [Column(values, rows.numbers[rows.starts + c]).compact() for c in range(width)]
     return Corpus(name, columns, rows.sequence_offsets, rows.lines)
-
-
-def format_columns(corpus: Corpus) -> Iterator[str]:
-    """The corpus as a tab-separated column file, a part at a time."""
-    for part in corpus.parts(_TOKENS_PER_WRITE):
-        lines = ["\t".join(row) for row in zip(*map(Column.cells, part.columns), strict=True)]
-        yield "".join("\n".join(sequence) + "\n\n" for sequence in part.split(lines))
 
 
 def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str) -> int:
@@ -43,20 +34,27 @@ def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str
     width = int(widths[0] if counts[widths[0]] == counts.max() else counts.argmax())
     odd = np.flatnonzero(widths != width)
     if len(odd):
-        found, usual = int(widths[odd[0]]), lines[np.argmax(widths == width)]
-        mend = (
-            "add the missing cells (_ for an empty one)"
-            if found < width
-            else "write each cell without spaces"
-        )
-        ragged = len(np.flatnonzero(counts)) > 2
-        raise ValueError(
-            f"{name}, line {lines[odd[0]]}: {count_columns(found)}, but line {usual} has "
-            f"{width}; {mend}, or delete the line if it is not a token; {ONE_TOKEN_A_LINE}"
-            + "; a label followed by any number of attributes is --format attributes"
-            * ragged
-        )
+        usual = lines[np.argmax(widths == width)]
+        is_ragged = len(np.flatnonzero(counts)) > 2
+        raise uneven_rows(name, lines[odd[0]], int(widths[odd[0]]), usual, width, is_ragged)
     return width
+
+
+def uneven_rows(
+    name: str, line: int, found: int, usual_line: int, width: int, is_ragged: bool = False
+) -> ValueError:
+    mend = "add the missing cells (_ for an empty one)"
+    if found > width:
+        mend = "write each cell without spaces"
+    other = ""
+    if _CONLLU_WIDTH in (found, width):
+        other = "; CoNLL-U is --format conllu"
+    elif is_ragged:
+        other = "; a label followed by any number of attributes is --format attributes or crfsuite"
+    return ValueError(
+        f"{name}, line {line}: {count_columns(found)}, but line {usual_line} has {width}; "
+        f"{mend}, or delete the line if it is not a token; {ONE_TOKEN_A_LINE}{other}"
+    )
 
 
 def count_columns(number: int) -> str:

@@ -56,15 +56,17 @@ class Bags(NamedTuple):
     names: Strings  # distinct, and left packed because there can be millions
     numbers: NDArray[np.int32]  # [entries]
     offsets: NDArray[np.int64]  # [tokens + 1]
+    values: NDArray[np.float32] | None = None  # [entries]; without them, each is 1
 
     def compact(self) -> "Bags":
         """The same attributes, without the names that no token has."""
         used, numbers = _close_gaps(self.numbers, len(self.names))
-        return Bags(self.names.keep(torch.from_numpy(used)), numbers, self.offsets)
+        return self._replace(names=self.names.keep(torch.from_numpy(used)), numbers=numbers)
 
     def select(self, tokens: NDArray[np.int64]) -> "Bags":
         entries, offsets = _gather_ranges(self.offsets, tokens)
-        return Bags(self.names, self.numbers[entries], offsets).compact()
+        values = None if self.values is None else self.values[entries]
+        return Bags(self.names, self.numbers[entries], offsets, values).compact()
 
     def lists(self) -> list[list[str]]:
         entries = Column(self.names.tolist(), self.numbers).cells()
@@ -100,6 +102,7 @@ class Corpus:
     lines: NDArray[np.int64] | None = None  # [tokens], for a corpus that came from a file
     bags: Bags | None = None
     is_continuation: bool = False  # of a stream, after its first chunk
+    weights: NDArray[np.float32] | None = None  # [sequences], for training; without them, each is 1
 
     @property
     def tokens(self) -> int:
@@ -137,7 +140,8 @@ class Corpus:
 
     def select(self, sequences: ArrayLike) -> "Corpus":
         """These sequences, in this order."""
-        tokens, offsets = _gather_ranges(self.sequence_offsets, np.array(sequences, np.int64))
+        chosen = np.array(sequences, np.int64)
+        tokens, offsets = _gather_ranges(self.sequence_offsets, chosen)
         columns = [Column(values, numbers[tokens]).compact() for values, numbers in self.columns]
         return replace(
             self,
@@ -145,6 +149,7 @@ class Corpus:
             sequence_offsets=offsets,
             lines=None if self.lines is None else self.lines[tokens],
             bags=None if self.bags is None else self.bags.select(tokens),
+            weights=None if self.weights is None else self.weights[chosen],
         )
 
     def digest(self) -> str:
@@ -154,7 +159,8 @@ class Corpus:
             packed = Strings.pack(values)
             arrays += [packed.data, packed.offsets, numbers]
         if self.bags is not None:
-            names, numbers, offsets = self.bags
-            arrays += [names.data, names.offsets, numbers, offsets]
+            names, numbers, offsets, amounts = self.bags
+            arrays += [names.data, names.offsets, numbers, offsets, amounts]
+        arrays = [array for array in (*arrays, self.weights) if array is not None]
         hashes = [hashlib.sha256(np.ascontiguousarray(array).data).digest() for array in arrays]
         return hashlib.sha256(b"".join(hashes)).hexdigest()

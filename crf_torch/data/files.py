@@ -2,14 +2,19 @@
 
 import gzip
 import os
-import re
 import sys
 import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
+
+from crf_torch.data.decoding import ENCODING_MEND, LineDecoder
 
 FilePath = str | os.PathLike[str]
 
-ENCODING_MEND = "pass its --encoding, or decompress it if it is compressed"
+BLOCK_BYTES = 2**21
 
 
 def display_name(path: FilePath) -> str:
@@ -21,47 +26,27 @@ def read_text(path: FilePath, encoding: str = "utf-8", mend: str = ENCODING_MEND
 
     `mend` is the advice for a file that is in another encoding.
     """
-    name = display_name(path)
-    data = _read_bytes(path)
-    try:
-        text = clean_text(data.decode(encoding))
-    except LookupError:
-        raise ValueError(
-            f"{encoding!r} is not a text encoding; examples are utf-8, cp1252 and utf-16"
-        ) from None
-    except UnicodeDecodeError as error:
-        line = clean_text(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise ValueError(
-            f"{name}, line {line}: byte 0x{data[error.start]:02x} is not {encoding} text; {mend}"
-        ) from None
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(
-            f"{name}, line {line}: a NUL character, so this is binary data or UTF-16; {mend}"
-        )
-    return text
+    return "".join(decoded(read_blocks(path), LineDecoder(display_name(path), encoding, mend)))
 
 
-def _read_bytes(path: FilePath) -> bytes:
+def decoded(blocks: Iterable[bytes], decoder: LineDecoder) -> Iterator[str]:
+    return chain.from_iterable(map(decoder.feed, chain(blocks, [b""])))
+
+
+def read_blocks(path: FilePath) -> Iterator[bytes]:
     if path == "-":
-        if sys.stdin is None:
-            raise ValueError("standard input is closed; pipe the data in, or name a file")
-        return sys.stdin.buffer.read()
-    data = Path(path).read_bytes()
-    if Path(path).suffix.lower() != ".gz":
-        return data
+        yield from iter(partial(standard_input().read, BLOCK_BYTES), b"")
+        return
     try:
-        return gzip.decompress(data)
+        with gzip.open(path) if Path(path).suffix.lower() == ".gz" else open(path, "rb") as file:
+            yield from iter(partial(file.read, BLOCK_BYTES), b"")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(
             f"{path}: not a whole gzip file ({error}); copy it again, or drop .gz from its name"
         ) from None
 
 
-def clean_text(text: str) -> str:
-    """Drops byte-order marks, and ends each line with "\\n"."""
-    # CR CR LF is one line end: it is what CRLF becomes when written in text mode on Windows.
-    text = text.removeprefix("\ufeff")
-    text = re.sub(r"\r\r\n|\r\n|\r", "\n", text) if "\r" in text else text
-    # Joining files leaves marks at the starts of lines. One that is a whole cell is a token.
-    return re.sub(r"\n\ufeff+(?![ \t])", "\n", text) if "\ufeff" in text else text
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise ValueError("standard input is closed; pipe the data in, or name a file")
+    return sys.stdin.buffer

@@ -1,39 +1,59 @@
 """The formats of data files, by name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from crf_torch.data.attributes import format_attributes, parse_attributes
-from crf_torch.data.columns import format_columns, parse_columns
+from crf_torch.data import conllu
+from crf_torch.data.attributes import parse_attributes
+from crf_torch.data.columns import parse_columns
 from crf_torch.data.corpus import Corpus
+from crf_torch.data.crfsuite import parse_crfsuite
 from crf_torch.data.files import FilePath, display_name, read_text
 
-_CONLLU_TO_COLUMNS = r"""awk -F'\t' '/^[0-9]+\t/ {gsub(/ /, "_"); print $2, $4} /^\r?$/'"""
+WITH_TEMPLATE = ("columns", "conllu")  # in the others, the file holds the attributes themselves
+FORMATS = (*WITH_TEMPLATE, "attributes", "crfsuite")
+
+_DEFAULT_FIELDS = (conllu.FEATURES, conllu.LABEL)
 
 
-class Format(NamedTuple):
-    parse: Callable[[str, str, int], Corpus]
-    write: Callable[[Corpus], Iterator[str]]
-    has_template: bool  # otherwise the file holds the attributes themselves
-
-
-FORMATS = {
-    "columns": Format(parse_columns, format_columns, has_template=True),
-    "attributes": Format(parse_attributes, format_attributes, has_template=False),
-}
-
-
-def read_corpus(path: FilePath, format: str = "columns", encoding: str = "utf-8") -> Corpus:
+def read_corpus(
+    path: FilePath,
+    format: str = "columns",
+    encoding: str = "utf-8",
+    fields: Sequence[str] = _DEFAULT_FIELDS,
+    labels: Collection[str] | None = None,
+) -> Corpus:
     name = display_name(path)
-    if name.lower().endswith((".conllu", ".conllu.gz")):
+    check_name(name, format)
+    return parse_corpus(read_text(path, encoding), name, format, 1, fields, labels)
+
+
+def parse_corpus(
+    text: str,
+    name: str,
+    format: str = "columns",
+    first_line: int = 1,
+    fields: Sequence[str] = _DEFAULT_FIELDS,
+    labels: Collection[str] | None = None,
+) -> Corpus:
+    """`text` is as `clean_text` gives it, and starts at line `first_line` of the file `name`.
+
+    `fields` are CoNLL-U's columns. With a model's `labels`, lines of attributes may lack a label.
+    """
+    if format == "columns":
+        corpus = parse_columns(text, name, first_line)
+    elif format == "conllu":
+        corpus = conllu.parse_conllu(text, name, first_line, fields)
+    elif format == "attributes":
+        corpus = parse_attributes(text, name, first_line, labels)
+    else:
+        corpus = parse_crfsuite(text, name, first_line, labels)
+    return replace(corpus, is_continuation=first_line > 1)
+
+
+def check_name(name: str, format: str) -> None:
+    if format != "conllu" and conllu.is_named_conllu(name):
         raise ValueError(
-            f"{name}: CoNLL-U is not supported; make a column file of it, for words and UPOS tags "
-            f"with: gzip -dcf FILE | {_CONLLU_TO_COLUMNS} > columns.txt"
+            f"{name} is named as CoNLL-U, but would be read in the {format} format; "
+            "rename it, or train the model on CoNLL-U"
         )
-    return parse_corpus(read_text(path, encoding), name, format)
-
-
-def parse_corpus(text: str, name: str, format: str = "columns", first_line: int = 1) -> Corpus:
-    """`text` is as `clean_text` gives it, and starts at line `first_line` of the file `name`."""
-    return replace(FORMATS[format].parse(text, name, first_line), is_continuation=first_line > 1)

@@ -12,6 +12,7 @@ import numpy as np
 
 from crf_torch.data.columns import MAX_COLUMNS, count_columns
 from crf_torch.data.corpus import Bags, Column, Corpus
+from crf_torch.data.formats import WITH_TEMPLATE
 from crf_torch.data.strings import Strings, offsets_of
 
 Sequences = Iterable[Iterable[str | Iterable[str]]]
@@ -24,7 +25,7 @@ def from_lists(
     data: Sequences, labels: Labels | None = None, name: str = "data", format: str = "columns"
 ) -> Corpus:
     """`labels`, if given, become the last column."""
-    corpus = _read_columns(data, name) if format == "columns" else _read_bags(data, name)
+    corpus = _read_columns(data, name) if format in WITH_TEMPLATE else _read_bags(data, name)
     if labels is None:
         return corpus
     labels_name = "labels" if name == "data" else f"{name}_labels"

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from crf_torch.data.corpus import Column
-from crf_torch.data.files import FilePath, clean_text, display_name, read_text
+from crf_torch.data.decoding import clean_text
+from crf_torch.data.files import FilePath, display_name, read_text
 from crf_torch.data.template import Template, parse_template
 
 Window = tuple[int, ...]  # the rows that one attribute joins

@@ -1,5 +1,6 @@
 """What the file formats share: a token a line, cells between blanks, sequences between lines."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.strings import Strings, byte_tensor
 
 _DOCUMENT_START = "-DOCSTART-"
+_NAME_AND_VALUE = re.compile(r"((?:\\[:\\]|[^:])*)(?::(.*))?", re.DOTALL)
+_DECIMAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 class Rows(NamedTuple):
@@ -29,23 +32,70 @@ class Rows(NamedTuple):
         firsts = np.flatnonzero(np.diff(self.lines, prepend=-2) > 1)
         return np.append(firsts, len(self.lines))
 
+    def keep(self, kept: NDArray[np.bool_]) -> "Rows":
+        starts, widths, lines = self.starts[kept], self.widths[kept], self.lines[kept]
+        return self._replace(starts=starts, widths=widths, lines=lines)
+
+    def offsets_among(self, kept: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """The offsets of the sequences that have any kept rows. The other rows end no sequence."""
+        return np.unique(np.append(0, np.cumsum(kept))[self.sequence_offsets])
+
+    def number_of(self, cell: str) -> int:
+        """-1 if there is no such cell."""
+        found = np.flatnonzero(Dictionary.pack([cell]).look_up(self.values).numpy() == 0)
+        return int(found[0]) if len(found) else -1
+
     def first_cells(self) -> Column:
         firsts = Bags(self.values, self.numbers[self.starts], np.arange(len(self.starts) + 1))
-        names, numbers, _ = firsts.compact()
+        names, numbers, *_ = firsts.compact()
         return Column(names.tolist(), numbers)
 
 
 def split_rows(text: str, first_line: int = 1) -> Rows:
-    values, numbers, widths = _split_cells(text)
-    starts = np.cumsum(widths) - widths
-    lines = np.flatnonzero(widths)
+    """Cells between spaces and tabs."""
+    return _rows(text, first_line, *_split_cells(text))
+
+
+def split_fields(
+    text: str, first_line: int = 1, has_values: bool = False
+) -> tuple[Rows, NDArray[np.float32]]:
+    """Cells between tabs. With `has_values` each is CRFsuite's name:value; a bad value is NaN."""
+    operators = _native.operators("text", torch.device("cpu"))
+    if operators is not None:
+        cells, widths, data, offsets, values = operators.split_fields(byte_tensor(text), has_values)
+        rows = _rows(text, first_line, Strings(data, offsets), cells.numpy(), widths.numpy())
+        return rows, values.numpy()
+    lines = [list(filter(None, line.strip(" \t").split("\t"))) for line in text.split("\n")]
+    fields, amounts = [field for line in lines for field in line], []
+    if has_values:
+        pairs = list(map(_name_and_value, fields))
+        fields, amounts = [name for name, _ in pairs], [value for _, value in pairs]
+    names, numbers = Column.from_cells(fields)
+    widths = np.array(list(map(len, lines)), np.int64)
+    return _rows(text, first_line, Strings.pack(names), numbers, widths), np.array(amounts, "f4")
+
+
+def _name_and_value(field: str) -> tuple[str, float]:
+    found = _NAME_AND_VALUE.fullmatch(field)
+    assert found
+    name, text = re.sub(r"\\([:\\])", r"\1", found[1]), found[2] or "1"
+    is_good = _DECIMAL.fullmatch(text) and abs(float(text)) <= float(np.finfo(np.float32).max)
+    return name, float(text) if is_good else math.nan
+
+
+def _rows(
+    text: str,
+    first_line: int,
+    values: Strings,
+    numbers: NDArray[np.int32],
+    widths: NDArray[np.int64],
+) -> Rows:
+    """`widths` has a count for every line."""
+    starts, lines = np.cumsum(widths) - widths, np.flatnonzero(widths)
+    rows = Rows(values, numbers, starts[lines], widths[lines], lines + first_line)
     if _DOCUMENT_START in text:
-        lines = lines[numbers[starts[lines]] != _number_of(_DOCUMENT_START, values)]
-    return Rows(values, numbers, starts[lines], widths[lines], lines + first_line)
-
-
-def _number_of(cell: str, values: Strings) -> int:
-    return int(Dictionary(values.data, values.offsets).look_up(Strings.pack([cell])))
+        return rows.keep(numbers[rows.starts] != rows.number_of(_DOCUMENT_START))
+    return rows
 
 
 def _split_cells(text: str) -> tuple[Strings, NDArray[np.int32], NDArray[np.int64]]:

@@ -27,7 +27,7 @@ from crf_torch.sparse.pattern import Pattern
 from crf_torch.tagger import building
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions
-from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.pipeline import Pipeline, fits_columns
 from crf_torch.tagger.schemes import check_scheme, constraints_of
 from crf_torch.tagger.weight_stores import Planes, RaggedStore, TableStore, new_planes
 
@@ -70,6 +70,7 @@ class GrowingModel:
         self, template: Template | None, columns: int, options: ModelOptions, planes: int = 1
     ) -> None:
         self.template, self.columns, self.options = template, columns, options
+        self.more_columns = False
         self.dictionary = GrowingDictionary()
         self.labels: list[str] = []
         self._transitions = new_planes(planes, (0, 0), 0)
@@ -89,7 +90,7 @@ class GrowingModel:
         crf, initial = pipeline.crf, pipeline.options.init_weight
         model = cls(pipeline.template, pipeline.columns, pipeline.options, planes)
         model.dictionary = GrowingDictionary(pipeline.dictionary)
-        model.labels = list(pipeline.labels)
+        model.labels, model.more_columns = list(pipeline.labels), pipeline.more_columns
         mask = crf._transition_mask.cpu()
         if constraints := constraints_of(model.labels, model.options.constraints):
             mask = mask & constraints.transitions  # the model may be about to gain them
@@ -102,7 +103,7 @@ class GrowingModel:
         return model
 
     def check_columns(self, corpus: Corpus) -> None:
-        if corpus.tokens == 0 or len(corpus.columns) == self.columns + 1:
+        if corpus.tokens == 0 or fits_columns(corpus, self.columns, self.more_columns):
             return
         if self.template is None:
             check_training_data(corpus)  # refuses attributes without labels
@@ -187,9 +188,8 @@ class GrowingModel:
         crf.weight.data = torch.from_numpy(weights[0] if len(weights) == 1 else weights[0].copy())
         crf.transitions.data = torch.tensor(self._transitions[0], device=_CPU)
         labels = list(self.labels)
-        return Pipeline(
-            self.template, self.columns, attributes, labels, crf.to(device), options=self.options
-        )
+        pipeline = Pipeline(self.template, self.columns, attributes, labels, crf.to(device))
+        return replace(pipeline, options=self.options, more_columns=self.more_columns)
 
     def _number_labels(self, corpus: Corpus) -> tuple[list[str], Tensor]:
         found, tags = corpus.columns[-1].map(str.__str__).sorted()  # as str, not NumPy's subclass

@@ -10,7 +10,6 @@ import torch
 
 from crf_torch import __version__
 from crf_torch.data.corpus import Corpus
-from crf_torch.data.formats import read_corpus
 from crf_torch.data.presets import template_file
 from crf_torch.tagger.checkpoints import check_checkpoint_path
 from crf_torch.tagger.checks import usable_device
@@ -71,7 +70,7 @@ class Job:
         if device.type == "cuda" and workers.count > 1:
             torch.cuda.set_device(device)  # where NCCL exchanges
         start = None if self.init is None else load_model(self.init, device)
-        recipe = Recipe.of(self.template, self.options, device, start)
+        recipe = Recipe.of(self.template, self.options, device, start, self.file)
         is_stream = self._is_stream(recipe)
         if workers.count > 1 and "-" in (self.file, self.dev, self.template):
             raise ValueError("several workers can't share standard input; name a file")
@@ -95,7 +94,7 @@ class Job:
     def _read_dev(self, recipe: Recipe) -> Corpus | None:
         if self.dev is None:
             return None
-        return read_corpus(self.dev, recipe.options.format, self.encoding)
+        return recipe.options.read(self.dev, self.encoding)
 
     def _train_on_stream(self, recipe: Recipe, say: Say) -> Outcome:
         cadence = {} if self.save_every is None else {"save_every": self.save_every}
@@ -144,7 +143,7 @@ class Job:
         if self.file == "-":
             say(f"reading all of standard input first, for {recipe.settings.whole_corpus_reason}")
         with workers.together():
-            corpus = read_corpus(self.file, recipe.options.format, self.encoding)
+            corpus = recipe.options.read(self.file, self.encoding)
             dev = self._read_dev(recipe) if workers.is_first else None
         fitting = Fitting(corpus, dev, recipe, self._checkpoint, workers)
         pipeline = fitting.pipeline

@@ -1,15 +1,15 @@
-"""The text that `crf-torch tag` prints, in the layouts of CRF++: plain, `-n N` and `-v2`."""
+"""Labellings with their probabilities, in the layouts of CRF++'s `-n N` and `-v2`."""
 
 import math
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from crf_torch.data.corpus import Corpus
-from crf_torch.data.formats import FORMATS
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.rankings import Ranking, rankings
 
@@ -19,18 +19,16 @@ _ZERO = "0.000000"
 
 
 def listing(
-    pipeline: Pipeline, corpus: Corpus, nbest: int | None, marginals: bool
+    pipeline: Pipeline, corpus: Corpus, starts: list[str], nbest: int | None, marginals: bool
 ) -> Iterator[str]:
-    write = FORMATS[pipeline.options.format].write
-    if nbest is None and not marginals:
-        yield from write(corpus.with_column(pipeline.tag(corpus)))
-        return
+    """`starts` has the start of each token's line."""
+    remaining = iter(starts)
     waiting: list[str] = []
     size = 0
     for ranking in rankings(pipeline, corpus, nbest or 1, marginals):
         if ranking.part.tokens == 0:
             continue
-        inputs = list(filter(None, "".join(write(ranking.part)).split("\n")))
+        inputs = list(islice(remaining, ranking.part.tokens))
         pieces = _pieces(inputs, ranking, pipeline.labels)
         for tokens, logs in ranking.blocks():
             for rank, log in enumerate(logs):

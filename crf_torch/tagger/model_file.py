@@ -58,6 +58,10 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
         "settings": pipeline.settings,
         "sequences_seen": pipeline.sequences_seen,
     }
+    if pipeline.more_columns:
+        description["more_columns"] = True
+    if pipeline.options.format != "conllu":
+        del description["label_column"], description["feature_columns"]
     if pipeline.options.constraints is None:  # they are all that version 3 adds
         del description["constraints"]
         description["format_version"] = 2
@@ -164,6 +168,7 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
     _require(all(isinstance(label, str) for label in labels), "a label is not a string")
     _require(len(set(labels)) == len(labels), "a label is repeated")
     _require(1 <= len(labels) <= MAX_LABELS, f"it has {len(labels)} labels")
+    fields = ("label_column", "feature_columns") if description["format"] == "conllu" else ()
     options = ModelOptions(
         description["format"],
         description["weights"],
@@ -171,6 +176,7 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
         _entry(description, "min_frequency", int),
         _entry(description, "init_weight", int, float),
         description["constraints"],
+        *(_entry(description, key, str) for key in fields),
     )
     settings = _entry(description, "settings", dict)
     seen = _entry(description, "sequences_seen", int)
@@ -179,6 +185,7 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
     if options.has_template:
         template = parse_template(_entry(description, "template", str), "its template")
         _require(columns >= template.columns, "its template reads a column that it lacks")
+        _require(not fields or columns == len(options.fields) - 1, "its columns aren't its fields")
     else:
         _require(columns == 0, f"it has columns, which the {options.format} format lacks")
 
@@ -191,7 +198,8 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
     dictionary = _read_dictionary(file)
     constraints = constraints_of(labels, options.constraints)
     crf = _read_crf(file, names, len(dictionary), len(labels), constraints)
-    return Pipeline(template, columns, dictionary, labels, crf, settings, options, seen)
+    more = "more_columns" in description and _entry(description, "more_columns", bool)
+    return Pipeline(template, columns, dictionary, labels, crf, settings, options, seen, more)
 
 
 def _read_crf(

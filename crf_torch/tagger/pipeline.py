@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from crf_torch.data.attributes import find_bags
+from crf_torch.data.attributes import UNKNOWN_LABEL, find_bags
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.columns import ONE_TOKEN_A_LINE, count_columns
 from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.expansion import find_attributes
+from crf_torch.data.files import FilePath
 from crf_torch.data.strings import Strings
 from crf_torch.data.template import Template
 from crf_torch.models import SparseCRF
@@ -34,6 +35,11 @@ class Pipeline:
     settings: dict[str, Any] = field(default_factory=dict)  # as given for training
     options: ModelOptions = field(default_factory=ModelOptions)
     sequences_seen: int = 0  # in training, each counted once: the t of a stream's 1/t rate
+    more_columns: bool = False  # whether the training data may have had more than `columns`
+
+    def read(self, path: FilePath, encoding: str = "utf-8", labelled: bool = False) -> Corpus:
+        """Unless the file is known to be `labelled`, a line of attributes may lack its label."""
+        return self.options.read(path, encoding, None if labelled else self.labels)
 
     def tag(self, corpus: Corpus) -> Column:
         if corpus.tokens == 0:
@@ -43,27 +49,29 @@ class Pipeline:
 
     def check(self, corpus: Corpus) -> None:
         """That a corpus with tokens is laid out as the training data was."""
-        if self.template is None:
-            self._check_first_cells(corpus)
-        else:
+        if self.template is not None:
             self._check_columns(corpus, self.template.columns)
 
-    def evaluate(self, corpus: Corpus) -> Scores:
-        scorer = self.scorer(corpus)
+    def evaluate(self, corpus: Corpus, **options: Any) -> Scores:
+        scorer = self.scorer(corpus, **options)
         return scorer.score(self.tag(corpus))
 
-    def scorer(self, corpus: Corpus) -> Scorer:
+    def scorer(self, corpus: Corpus, **options: Any) -> Scorer:
         if corpus.tokens == 0:
             raise ValueError(f"{corpus.name} has no tokens to score")
         if not corpus.columns:
             raise ValueError(f"{corpus.name} has no labels to score against; pass them as well")
-        if len(corpus.columns) != self.columns + 1:
+        if not fits_columns(corpus, self.columns, self.more_columns):
             raise ValueError(
                 f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but scoring needs "
                 f"{self.columns + 1}: the {self.columns} of the training data, then the true label"
                 f"{_layout_advice(corpus, self.columns + 1)}"
             )
-        return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels)
+        if corpus.columns[-1].values == [UNKNOWN_LABEL] and UNKNOWN_LABEL not in self.labels:
+            raise ValueError(f"{corpus.name}: every label is _; scoring needs the true labels")
+        if self.template is None:
+            self._check_first_cells(corpus)
+        return Scorer(corpus.columns[-1], corpus.sequence_offsets, self.labels, **options)
 
     def parts(self, corpus: Corpus) -> list[Corpus]:
         return corpus.parts(self.tokens_a_part)
@@ -101,28 +109,31 @@ class Pipeline:
             )
 
     def _check_first_cells(self, corpus: Corpus) -> None:
-        """A file without labels would silently lose each token's first attribute."""
-        if not corpus.columns:
-            return
+        """A file without labels would be scored against each token's first attribute."""
         cells, labels = corpus.columns[0], set(self.labels)
         misplaced = self.dictionary.look_up(Strings.pack(cells.values)).numpy() >= 0
-        misplaced &= [value not in labels and value != "_" for value in cells.values]
+        misplaced &= [value not in labels and value != UNKNOWN_LABEL for value in cells.values]
         if misplaced[cells.numbers].mean() >= 0.5:
             warnings.warn(
                 f"{corpus.name}: the lines seem to start with an attribute, but the first cell is "
-                "taken as the label; where the label is unknown, start the line with _",
+                "taken as the label; scoring needs the true label there",
                 stacklevel=4,
             )
 
     def _check_columns(self, corpus: Corpus, fewest: int) -> None:
         most = self.columns + 1
-        if not fewest <= len(corpus.columns) <= most:
+        if len(corpus.columns) < fewest or (len(corpus.columns) > most and not self.more_columns):
             raise ValueError(
                 f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but the model was "
                 f"trained on {self.columns} and a label; give the same columns, with or without "
                 f"the label{_layout_advice(corpus, most)}"
             )
-        if len(corpus.columns) < most and self._ends_in_labels(corpus):
+        # A later chunk may be too short to judge.
+        if (
+            len(corpus.columns) < most
+            and not corpus.is_continuation
+            and self._ends_in_labels(corpus)
+        ):
             warnings.warn(
                 f"{corpus.name}: the last column looks like labels, but is taken as a feature, "
                 f"because the model was trained on {count_columns(self.columns)} and a label; "
@@ -135,6 +146,12 @@ class Pipeline:
             return False  # plain strings are words, even those such as "." that are labels too
         last, labels = corpus.columns[-1], set(self.labels)
         return np.array([value in labels for value in last.values])[last.numbers].mean() >= 0.9
+
+
+def fits_columns(corpus: Corpus, columns: int, more_columns: bool) -> bool:
+    """Whether it has a model's columns, and then the label."""
+    extra = len(corpus.columns) - columns - 1
+    return extra == 0 or (more_columns and extra > 0)
 
 
 def _layout_advice(corpus: Corpus, most: int) -> str:

@@ -1,6 +1,7 @@
 """Everything that decides a trained tagger, apart from its data."""
 
-from dataclasses import dataclass, fields, replace
+import os
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from crf_torch.chain.schemes import fits
 from crf_torch.data.batch import SparseBatch
+from crf_torch.data.conllu import is_named_conllu
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
 from crf_torch.data.presets import resolves_to
@@ -20,7 +22,8 @@ from crf_torch.tagger.schemes import describe_misfit
 from crf_torch.training.settings import Settings
 
 _MODEL_OPTIONS = {field.name for field in fields(ModelOptions)}
-_FIXED_FOR_GOOD = ("format", "weights", "edges")  # min_frequency and init_weight may change
+# min_frequency and init_weight may change.
+_FIXED_FOR_GOOD = ("format", "weights", "edges", "label_column", "feature_columns")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +41,22 @@ class Recipe:
         given: dict[str, Any],
         device: torch.device,
         start: Pipeline | None = None,
+        data: object = None,
     ) -> "Recipe":
-        """`given` holds fields of ModelOptions and of Settings. None leaves one at its default."""
+        """`given` holds fields of ModelOptions and of Settings. None leaves one at its default.
+
+        If `data` is a path, its name can choose the format.
+        """
         given = {name: value for name, value in given.items() if value is not None}
         shape = {name: given.pop(name) for name in _MODEL_OPTIONS & given.keys()}
         if start is None:
+            is_named = isinstance(data, str | os.PathLike) and is_named_conllu(os.fspath(data))
+            if is_named or shape.keys() & {"label_column", "feature_columns"}:
+                shape.setdefault("format", "conllu")
             return cls(template, ModelOptions(**shape), Settings(**given), device)
         _check_template(template, start)
+        if start.options.format == shape.get("format", start.options.format) == "conllu":
+            shape = asdict(replace(start.options, **shape))  # which spells the fields one way
         for name in _FIXED_FOR_GOOD:
             if shape.get(name, had := getattr(start.options, name)) != had:
                 raise ValueError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import signal
-import sys
 import time
 import warnings
 from bisect import bisect_left
@@ -17,10 +16,11 @@ from typing import Any
 
 import torch
 
+from crf_torch.data.chunks import Chunk
 from crf_torch.data.corpus import Corpus
-from crf_torch.data.files import FilePath, display_name
-from crf_torch.data.formats import parse_corpus
-from crf_torch.data.stream import Chunk, Chunker, Reader
+from crf_torch.data.files import FilePath, display_name, standard_input
+from crf_torch.data.pipes import Reader
+from crf_torch.data.stream import Chunker
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import save_model
 from crf_torch.tagger.output import check_output
@@ -65,14 +65,13 @@ def train_stream(
 
     Until then, and after a failure, what has been learnt is saved as `output` + ".partial".
     """
-    if sys.stdin is None:
-        raise ValueError("standard input is closed; pipe the data in, or name a file")
+    source = standard_input()
     if not save_every > 0:
         raise ValueError(f"--save-every must be a number of seconds above 0, got {save_every}")
     with noting(signal.SIGINT, signal.SIGTERM) as signals:
         run = _Run(learner, os.fspath(output), encoding, dev, say)
         try:
-            run.follow(Reader(sys.stdin.buffer), signals, save_every)
+            run.follow(Reader(source), signals, save_every)
             return run.finish(signals[0] if signals else None)
         except _FAILURES as error:
             run.rescue(error)
@@ -178,6 +177,8 @@ class _Run:
                 raise
             self._learn_up_to_bad_line(chunk)
             raise
+        if corpus.tokens == 0:  # only comments
+            return
         is_first = learner.sequences == 0
         _use_threads(self.threads if learner.flops_a_token > _FLOPS_A_TOKEN_FOR_THREADS else 1)
         self._learn_up_to_break(learner, corpus)
@@ -194,7 +195,7 @@ class _Run:
             raise
 
     def _parse(self, text: str, first_line: int) -> Corpus:
-        corpus = parse_corpus(text, _NAME, self._learner.model_options.format, first_line)
+        corpus = self._learner.model_options.parse(text, _NAME, first_line)
         self._learner.check_columns(corpus)
         return corpus
 

@@ -1,6 +1,7 @@
 """The Tagger: training, tagging and scoring from files or Python lists."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
-from crf_torch.data.formats import read_corpus
 from crf_torch.data.lists import Labels, Sequences, from_lists
 from crf_torch.data.presets import template_file
 from crf_torch.tagger.checkpoints import check_checkpoint_path
@@ -17,6 +17,7 @@ from crf_torch.tagger.fitting import Fitting
 from crf_torch.tagger.history import EpochRecord
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import load_model, save_model
+from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.output import check_output
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.rankings import Labelling, labellings, named_marginals
@@ -35,8 +36,8 @@ class Tagger:
     [['B-PER', 'O']]
 
     Data is the path of a file, or a list of sequences. A sequence is a list of tokens, and a token
-    is a string, or a tuple with a string for each column. With `format="attributes"`, a token is a
-    list of attributes, and there is no template.
+    is a string, or a tuple with a string for each column. With the format "attributes" or
+    "crfsuite", a token is a list of attributes, and there is no template.
 
     `template` is a preset's name, the path of a CRF++ template, or a template's text. The other
     options are those of `crf-torch train`, and None is the default for the optimizer and `device`.
@@ -47,6 +48,8 @@ class Tagger:
         template: FilePath = "default",
         *,
         format: str | None = None,
+        label_column: str | None = None,
+        feature_columns: str | Sequence[str] | None = None,
         weights: str | None = None,
         edges: bool | None = None,
         min_frequency: int | None = None,
@@ -72,6 +75,8 @@ class Tagger:
         self._template = template
         self._options: dict[str, Any] = {
             "format": format,
+            "label_column": label_column,
+            "feature_columns": feature_columns,
             "weights": weights,
             "edges": edges,
             "min_frequency": min_frequency,
@@ -123,10 +128,10 @@ class Tagger:
             check_checkpoint_path(checkpoint)
         elif resume:
             raise ValueError("resume needs the path of the checkpoint")
-        recipe = self._recipe(None if init is None else self._initial_model(init))
-        format = recipe.options.format
-        corpus = _read(data, labels, format, encoding)
-        held_out = None if dev is None else _read(dev, dev_labels, format, encoding, "dev")
+        recipe = self._recipe(None if init is None else self._initial_model(init), data)
+        options = recipe.options
+        corpus = _read(data, labels, options, encoding)
+        held_out = None if dev is None else _read(dev, dev_labels, options, encoding, "dev")
         fitting = Fitting(corpus, held_out, recipe, checkpoint)
         fitting.run(progress, resume)
         self._pipeline, self._learner, self._history = fitting.pipeline, None, fitting.history
@@ -142,8 +147,8 @@ class Tagger:
         It goes on from the tagger's model, if there is one. If it fails or is interrupted, the
         tagger stays as it was.
         """
-        learner = self._learner or self._recipe(self._pipeline).learner()
-        learner.learn(_read(data, labels, learner.model_options.format, encoding))
+        learner = self._learner or self._recipe(self._pipeline, data).learner()
+        learner.learn(_read(data, labels, learner.model_options, encoding))
         self._pipeline, self._learner = None, learner
         self._inputs |= _paths(data, template_file(self._template))
         return self
@@ -168,7 +173,7 @@ class Tagger:
         self, data: Data, labels: Labels | None = None, *, encoding: str = "utf-8"
     ) -> Scores:
         """Tags labelled data, and gives accuracy, precision, recall, f1 and `labels`, per type."""
-        pipeline, corpus = self._model_and_corpus(data, labels, encoding)
+        pipeline, corpus = self._model_and_corpus(data, labels, encoding, labelled=True)
         return pipeline.evaluate(corpus)
 
     def save(self, path: FilePath) -> None:
@@ -231,11 +236,11 @@ class Tagger:
             f"on {self._device}>"
         )
 
-    def _recipe(self, start: Pipeline | None = None) -> Recipe:
+    def _recipe(self, start: Pipeline | None = None, data: Data | None = None) -> Recipe:
         # A tagger's own model needs no check against a template file that may since have gone.
         is_own = start is not None and start is self._pipeline
         template = None if is_own or self._template == "default" else self._template
-        return Recipe.of(template, self._options, self._device, start)
+        return Recipe.of(template, self._options, self._device, start, data)
 
     def _initial_model(self, init: "Tagger | FilePath") -> Pipeline:
         return init._fitted() if isinstance(init, Tagger) else load_model(init, self._device)
@@ -248,13 +253,11 @@ class Tagger:
         return self._pipeline
 
     def _model_and_corpus(
-        self, data: Data, labels: Labels | None, encoding: str
+        self, data: Data, labels: Labels | None, encoding: str, labelled: bool = False
     ) -> tuple[Pipeline, Corpus]:
-        if self._learner is None:
-            pipeline = self._fitted()
-            return pipeline, _read(data, labels, pipeline.options.format, encoding)
-        corpus = _read(data, labels, self._learner.model_options.format, encoding)
-        return self._learner.pipeline_for(corpus), corpus
+        options = self._learner.model_options if self._learner else self._fitted().options
+        corpus = _read(data, labels, options, encoding, known=None if labelled else self.labels)
+        return self._learner.pipeline_for(corpus) if self._learner else self._fitted(), corpus
 
 
 class NotFittedError(ValueError, AttributeError):
@@ -266,14 +269,19 @@ def _paths(*sources: object) -> set[str]:
 
 
 def _read(
-    data: Data, labels: Labels | None, format: str, encoding: str, name: str = "data"
+    data: Data,
+    labels: Labels | None,
+    options: ModelOptions,
+    encoding: str,
+    name: str = "data",
+    known: list[str] | None = None,
 ) -> Corpus:
     if not isinstance(data, str | os.PathLike):
-        return from_lists(data, labels, name, format)
+        return from_lists(data, labels, name, options.format)
     if labels is not None:
         raise ValueError(f"{name} is a file, which holds the labels itself; pass no labels")
     if isinstance(data, str) and " " in data and not os.path.exists(data):
         raise FileNotFoundError(
             f"no file is named {data[:100]!r}; to pass text, split it into tokens: [text.split()]"
         )
-    return read_corpus(data, format, encoding)
+    return options.read(data, encoding, known)

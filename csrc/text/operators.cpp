@@ -5,6 +5,7 @@
 #include "core/binding.h"
 #include "text/cpu/cells.h"
 #include "text/cpu/expansion.h"
+#include "text/cpu/fields.h"
 
 namespace crf::text {
 namespace {
@@ -153,6 +154,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> split(Tensor text) {
           to_tensor(distinct.offsets, ScalarType::Long, text)};
 }
 
+// The same for fields, and then their values
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> split_at_tabs(Tensor text, bool has_values) {
+  text = checked_input(text, "text", ScalarType::Byte, 1);
+  const Fields fields = split_fields(characters(text), has_values);
+  const Strings distinct = fields.distinct.strings();
+  return {to_tensor(fields.numbers, ScalarType::Int, text),
+          to_tensor(fields.widths, ScalarType::Long, text),
+          to_tensor(distinct.bytes, ScalarType::Byte, text),
+          to_tensor(distinct.offsets, ScalarType::Long, text),
+          to_tensor(fields.values, ScalarType::Float, text)};
+}
+
 // Slots as int32 [size, 2]. The hash is the C++ library's, so a table is never saved.
 Tensor hash_table(Tensor bytes, Tensor offsets) {
   const StringTensors strings(bytes, offsets);
@@ -203,6 +216,7 @@ Tensor look_up(Tensor bytes, Tensor offsets, Tensor known_bytes, Tensor known_of
 
 CRF_LIBRARY(m) {
   m.def("split_cells(Tensor text) -> (Tensor, Tensor, Tensor, Tensor)");
+  m.def("split_fields(Tensor text, bool has_values) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   m.def("hash_table(Tensor bytes, Tensor offsets) -> Tensor");
   m.def(
       "look_up(Tensor bytes, Tensor offsets, Tensor known_bytes, Tensor known_offsets, "
@@ -218,6 +232,7 @@ CRF_LIBRARY(m) {
 
 CRF_LIBRARY_IMPL(CPU, m) {
   m.impl("split_cells", TORCH_BOX(&split));
+  m.impl("split_fields", TORCH_BOX(&split_at_tabs));
   m.impl("hash_table", TORCH_BOX(&hash_table));
   m.impl("look_up", TORCH_BOX(&look_up));
   m.impl("collect_attributes", TORCH_BOX(&collect_attributes));

@@ -72,6 +72,7 @@ def use_text(_):
     Tagger(epochs=1).fit(sentences).tag(sentences)
     sequence_marks(bytearray(b"a x\n\nb y\n"))
     _native.operators("text", "cpu").split_cells(byte_tensor("a x\n\nb y\n"))
+    _native.operators("text", "cpu").split_fields(byte_tensor("a\tx:2\n"), True)
     dictionary = GrowingDictionary()
     for word in "abcdefgh":
         dictionary.add(Strings.pack([word]))

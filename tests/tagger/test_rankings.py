@@ -24,7 +24,8 @@ def random_tagger(template, scheme=None):
 
 def text_of(tagger, words, nbest, marginals):
     corpus = from_lists(words, None, "data", "columns")
-    return "".join(listing.listing(tagger._pipeline, corpus, nbest, marginals))
+    starts = corpus.columns[0].cells()
+    return "".join(listing.listing(tagger._pipeline, corpus, starts, nbest, marginals))
 
 
 @pytest.mark.parametrize("part_size", [1, 2**21])
@@ -121,8 +122,7 @@ def test_scores_that_overflow_are_refused(method):
         method(tagger, WORDS)
 
 
-@pytest.mark.parametrize("marginals", [False, True])
-@pytest.mark.parametrize("nbest", [None, 1, 4])
+@pytest.mark.parametrize(("nbest", "marginals"), [(None, True), (1, False), (4, False), (4, True)])
 def test_the_text_spells_out_the_methods_results(monkeypatch, nbest, marginals):
     monkeypatch.setattr(rankings, "_PART_SIZE", 60)
     monkeypatch.setattr(listing, "_CHARACTERS_A_WRITE", 30)
@@ -133,8 +133,7 @@ def test_the_text_spells_out_the_methods_results(monkeypatch, nbest, marginals):
     results = tagger.nbest(words, nbest or 1), tagger.marginals(words)
     for sequence, found, rows in zip(words, *results, strict=True):
         for rank, (labels, probability, _) in enumerate(found):
-            if nbest or marginals:
-                expected += f"# {f'{rank} ' if nbest else ''}{probability:.6f}\n"
+            expected += f"# {f'{rank} ' if nbest else ''}{probability:.6f}\n"
             for word, label, row in zip(sequence, labels, rows, strict=True):
                 cells = [f"{each}/{row[each]:.6f}" for each in (label, *tagger.labels)]
                 expected += "\t".join([word, *(cells if marginals else [label])]) + "\n"

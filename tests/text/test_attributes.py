@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from crf_torch.data.attributes import collect_bags, find_bags, format_attributes
+from crf_torch.data.attributes import collect_bags, find_bags
 from crf_torch.data.formats import parse_corpus, read_corpus
 from crf_torch.data.lists import from_lists
 from tests.text.test_columns import AS_SAVED, ROWS, saved
@@ -48,7 +48,7 @@ def test_the_dictionary_has_only_attributes():
 @pytest.mark.parametrize("text", ["", "\n \n\t\n", "-DOCSTART- O\n"])
 def test_a_file_without_tokens(text):
     corpus = parse_corpus(text, "data", "attributes")
-    assert (corpus.tokens, corpus.sequences, "".join(format_attributes(corpus))) == (0, 0, "")
+    assert (corpus.tokens, corpus.sequences) == (0, 0)
 
 
 @pytest.mark.parametrize("format", ["columns", "attributes"])
@@ -63,7 +63,6 @@ def test_random_files_whole_in_parts_and_as_lists(seed):
     expected = random_rows(generator)
     corpus = parse_corpus(as_text(expected), "data", "attributes")
     assert rows(corpus) == expected
-    assert rows(parse_corpus("".join(format_attributes(corpus)), "again", "attributes")) == expected
     assert [sequence for part in corpus.parts(7) for sequence in rows(part)] == expected
     assert rows(corpus.select([9, 2, 2])) == [expected[9], expected[2], expected[2]]
 

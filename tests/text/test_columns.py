@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from crf_torch.data.columns import format_columns, parse_columns
+from crf_torch.data.columns import parse_columns
 from crf_torch.data.formats import read_corpus
 
 pytestmark = pytest.mark.usefixtures("either_backend")
@@ -90,7 +90,7 @@ def test_a_long_line_is_read_whole(tmp_path):
 @pytest.mark.parametrize("text", ["", "\n \n\t\n", "-DOCSTART- O\n"])
 def test_a_file_without_tokens(text):
     corpus = parse_columns(text, "data")
-    assert (corpus.tokens, corpus.sequences, "".join(format_columns(corpus))) == (0, 0, "")
+    assert (corpus.tokens, corpus.sequences) == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_an_unknown_encoding(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_random_files_round_trip_whole_and_in_parts(seed):
+def test_random_files_whole_and_in_parts(seed):
     generator = random.Random(seed)
     width = generator.randint(1, 4)
 
@@ -142,7 +142,6 @@ def test_random_files_round_trip_whole_and_in_parts(seed):
     )
     corpus = parse_columns(text, "data")
     assert rows(corpus) == expected
-    assert rows(parse_columns("".join(format_columns(corpus)), "again")) == expected
     parts = corpus.parts(seed + 1)
     assert len(parts) > 1
     assert [sequence for part in parts for sequence in rows(part)] == expected

@@ -1,0 +1,35 @@
+"""How a command gets the model that it applies to a file."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import click
+
+from crf_torch.cli.program import start_torch
+
+if TYPE_CHECKING:
+    from crf_torch.tagger.pipeline import Pipeline
+
+format_option = click.option("--format", metavar="NAME", help="Of FILE; the model's by default.")
+
+# The formats besides its own that hold what a model needs.
+_ALSO_READS = {"conllu": "columns", "attributes": "crfsuite", "crfsuite": "attributes"}
+
+
+def load_for(model: str, format: str | None, device: str, threads: int | None) -> "Pipeline":
+    """The model, set to read `format`."""
+    start_torch(threads)
+    from crf_torch.tagger.checks import usable_device
+    from crf_torch.tagger.model_file import load_model
+
+    pipeline = load_model(model, usable_device(device))
+    known = pipeline.options.format
+    if format is None or format == known:
+        return pipeline
+    if format != _ALSO_READS.get(known):
+        raise ValueError(
+            f"{model} was trained on the {known} format, so it can't read {format!r}; "
+            f"give it a file in the {known} format, or train another model"
+        )
+    options = replace(pipeline.options, format=format, label_column=None, feature_columns=None)
+    return replace(pipeline, options=options)

@@ -1,0 +1,69 @@
+"""CRFsuite's data files: a label, then attributes as name or name:value, all between tabs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crf_torch.data.attributes import corpus_of_rows
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.rows import Rows, split_fields
+
+_WEIGHT = "@weight"
+
+
+def parse_crfsuite(text: str, name: str, first_line: int, labels: Collection[str] | None) -> Corpus:
+    """`labels` is as in `corpus_of_rows`."""
+    rows, values = split_fields(text, first_line, has_values=True)
+
+    def refuse(faulty: NDArray[np.bool_], problem: str) -> None:
+        """`faulty` has a flag for each row."""
+        if faulty.any():
+            raise ValueError(f"{name}, line {rows.lines[np.argmax(faulty)]}: {problem}")
+
+    firsts = rows.first_cells()
+    if labels is None or not set(firsts.values).isdisjoint(labels) or "\t" not in text:
+        has_space = np.array([" " in cell for cell in firsts.values], np.bool_)[firsts.numbers]
+        refuse(
+            has_space & (rows.widths == 1),
+            "no tab, but only tabs separate in CRFsuite's format; put one after the label and "
+            "between attributes, or pass --format attributes",
+        )
+    _check_fields(rows, values, text, name, first_line)
+    is_weight = rows.numbers[rows.starts] == rows.number_of(_WEIGHT)
+    weights = None
+    if is_weight.any():
+        offsets, amounts = rows.sequence_offsets, values[rows.starts]
+        sequences = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        declared = np.bincount(sequences, is_weight)[sequences]
+        refuse(is_weight & (rows.widths > 1), f"{_WEIGHT} must be alone on its line")
+        refuse(is_weight & (amounts < 0), f"a negative {_WEIGHT}; make it 0 or more")
+        refuse(is_weight & (declared > 1), f"its sequence has several of {_WEIGHT}; keep one")
+        refuse(
+            declared == np.diff(offsets)[sequences],
+            f"{_WEIGHT} has no sequence; delete the blank line between them",
+        )
+        weights = np.ones(len(offsets) - 1, np.float32)
+        weights[sequences[is_weight]] = amounts[is_weight]
+    corpus = corpus_of_rows(rows.keep(~is_weight), name, labels, values)
+    return replace(corpus, sequence_offsets=rows.offsets_among(~is_weight), weights=weights)
+
+
+def _check_fields(
+    rows: Rows, values: NDArray[np.float32], text: str, name: str, first_line: int
+) -> None:
+    bad = np.isnan(values) | (rows.numbers == rows.number_of(""))
+    if not bad.any():
+        return
+    bad_before = np.append(0, np.cumsum(bad))
+    for row in np.flatnonzero(bad_before[rows.starts + rows.widths] > bad_before[rows.starts])[:1]:
+        line, place = rows.lines[row], np.argmax(bad[rows.starts[row] :])
+        fields = text.split("\n", line - first_line + 1)[line - first_line].strip(" \t")
+        field = list(filter(None, fields.split("\t")))[place]
+        problem = "what follows the colon is not a finite number"
+        raise ValueError(
+            f"{name}, line {line}: in {field[:60]!r}, "
+            f"{'nothing comes before the colon' if field[0] == ':' else problem}; "
+            r"write \: for a colon that is text, or pass --format attributes"
+        )
