@@ -8,8 +8,8 @@ from crf_torch.data.rows import split_rows
 
 MAX_COLUMNS = 256  # the default preset's lines for this many fit in a template
 ONE_TOKEN_A_LINE = "a line holds one token, so split running text into a word a line"
-
-_CONLLU_WIDTH = 10
+NO_COMMAS = "(commas and semicolons don't separate)"
+CONLLU_WIDTH, CONLLU_MEND = 10, "CoNLL-U is --format conllu"
 
 
 def parse_columns(text: str, name: str, first_line: int = 1) -> Corpus:
@@ -47,8 +47,8 @@ def uneven_rows(
     if found > width:
         mend = "write each cell without spaces"
     other = ""
-    if _CONLLU_WIDTH in (found, width):
-        other = "; CoNLL-U is --format conllu"
+    if CONLLU_WIDTH in (found, width):
+        other = f"; {CONLLU_MEND}"
     elif is_ragged:
         other = "; a label followed by any number of attributes is --format attributes or crfsuite"
     return ValueError(

@@ -72,7 +72,7 @@ def _word_ids(rows: Rows, name: str) -> NDArray[np.int64]:
     if bad.any():
         row = np.argmax(bad)
         problem = f"{firsts.values[firsts.numbers[row]][:40]!r} is no ID; start a comment with #"
-        if (width := rows.widths[row]) != len(FIELDS):
+        if (width := int(rows.widths[row])) != len(FIELDS):
             problem = (
                 f"{width} field{'s' * (width > 1)}, but CoNLL-U has 10 between tabs; write _ for "
                 "an empty one and # before a comment, or pass --format columns for a column file"

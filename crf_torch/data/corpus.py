@@ -160,7 +160,9 @@ class Corpus:
             arrays += [packed.data, packed.offsets, numbers]
         if self.bags is not None:
             names, numbers, offsets, amounts = self.bags
-            arrays += [names.data, names.offsets, numbers, offsets, amounts]
-        arrays = [array for array in (*arrays, self.weights) if array is not None]
+            arrays += [names.data, names.offsets, numbers, offsets]
+            arrays += [] if amounts is None else [amounts]
+        if self.weights is not None:
+            arrays += [self.weights, self.sequence_offsets]  # so that they can't pass for values
         hashes = [hashlib.sha256(np.ascontiguousarray(array).data).digest() for array in arrays]
         return hashlib.sha256(b"".join(hashes)).hexdigest()

@@ -23,13 +23,12 @@ def parse_crfsuite(text: str, name: str, first_line: int, labels: Collection[str
             raise ValueError(f"{name}, line {rows.lines[np.argmax(faulty)]}: {problem}")
 
     firsts = rows.first_cells()
-    if labels is None or not set(firsts.values).isdisjoint(labels) or "\t" not in text:
-        has_space = np.array([" " in cell for cell in firsts.values], np.bool_)[firsts.numbers]
-        refuse(
-            has_space & (rows.widths == 1),
-            "no tab, but only tabs separate in CRFsuite's format; put one after the label and "
-            "between attributes, or pass --format attributes",
-        )
+    has_space = np.array([" " in cell for cell in firsts.values], np.bool_)[firsts.numbers]
+    refuse(
+        has_space & (rows.widths == 1),
+        "no tab, but only tabs separate in CRFsuite's format; put one after the label and "
+        "between attributes, or pass --format attributes",
+    )
     _check_fields(rows, values, text, name, first_line)
     is_weight = rows.numbers[rows.starts] == rows.number_of(_WEIGHT)
     weights = None
@@ -57,7 +56,9 @@ def _check_fields(
     if not bad.any():
         return
     bad_before = np.append(0, np.cumsum(bad))
-    for row in np.flatnonzero(bad_before[rows.starts + rows.widths] > bad_before[rows.starts])[:1]:
+    faulty = bad_before[rows.starts + rows.widths] > bad_before[rows.starts]  # not -DOCSTART- lines
+    if faulty.any():
+        row = np.argmax(faulty)
         line, place = rows.lines[row], np.argmax(bad[rows.starts[row] :])
         fields = text.split("\n", line - first_line + 1)[line - first_line].strip(" \t")
         field = list(filter(None, fields.split("\t")))[place]

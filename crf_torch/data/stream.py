@@ -40,7 +40,9 @@ class Chunker:
     def feed(self, data: bytes) -> None:
         """b"" ends the stream. After an error, the sequences before it can still be taken."""
         for lines in self._decoder.feed(data):
-            self._add_lines(lines if data else lines + "\n\n")
+            self._add_lines(lines)
+        if not data:
+            self._add_lines("\n\n")
 
     def take(self) -> Chunk | None:
         """The next chunk, if all of it has arrived."""

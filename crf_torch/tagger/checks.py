@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from crf_torch.chain.inputs import MAX_LABELS
+from crf_torch.data.attributes import UNKNOWN_LABEL
+from crf_torch.data.columns import CONLLU_MEND, CONLLU_WIDTH, NO_COMMAS
 from crf_torch.data.corpus import Bags, Corpus
 from crf_torch.memory import format_bytes
 from crf_torch.tagger.schemes import check_scheme
 from crf_torch.tagger.scoring import stray_labels
 
 _MOST_TITLE_LINES = 10
-_NO_COMMAS = "(commas and semicolons don't separate)"
 _HEADER_CELLS = (
     {"word", "words", "token", "tokens", "form", "text"},
     {"label", "labels", "tag", "tags", "ner", "pos", "chunk", "class"},
@@ -42,7 +43,7 @@ def check_training_data(corpus: Corpus, scheme: str | None = None) -> None:
     elif len(corpus.columns) < 2:
         mend = "pass labels, or make each token a tuple that ends with its label"
         if corpus.lines is not None:
-            mend = f"put the label last, after a space or tab {_NO_COMMAS}"
+            mend = f"put the label last, after a space or tab {NO_COMMAS}"
         raise ValueError(
             f"{corpus.locate(0)}: 1 column, but training needs a token and a label; {mend}"
         )
@@ -66,7 +67,7 @@ def _check_bags(corpus: Corpus, bags: Bags) -> None:
     if len(bags.numbers) == 0 and not corpus.is_continuation:
         mend = "give each token a list of strings"
         if corpus.lines is not None:
-            mend = f"put them after the label, between spaces or tabs {_NO_COMMAS}"
+            mend = f"put them after the label, between tabs {NO_COMMAS}"
         raise ValueError(f"{corpus.name}: no token has attributes; {mend}")
 
 
@@ -78,6 +79,17 @@ def _check_layout(corpus: Corpus) -> None:
     named &= corpus.bags is not None or word.lower() in _HEADER_CELLS[0]
     if named and np.count_nonzero(labels.numbers == labels.numbers[0]) == 1:
         raise ValueError(f"{corpus.locate(0)}: a header, which data files don't have; delete it")
+    if len(corpus.columns) == CONLLU_WIDTH and _are_word_numbers(corpus):
+        raise ValueError(
+            f"{corpus.locate(0)}: ten columns, the first a word's number; {CONLLU_MEND}"
+        )
+    if labels.values == [UNKNOWN_LABEL]:
+        raise ValueError(f"{corpus.name}: every label is _; training needs the true labels")
+    if corpus.tokens > 1 and any(all(c.endswith(mark) for c in words.values) for mark in ",;"):
+        raise ValueError(
+            f"{corpus.locate(0)}: every line's first cell ends in {word[-1]!r}; separate the cells "
+            f"with spaces or tabs alone {NO_COMMAS}"
+        )
     if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in labels.values):
         raise ValueError(
             f"{corpus.locate(0)}: every label is in quotation marks, which are text in a data "
@@ -100,6 +112,13 @@ def _check_layout(corpus: Corpus) -> None:
             "put a blank line between sequences",
             stacklevel=2,
         )
+
+
+def _are_word_numbers(corpus: Corpus) -> bool:
+    """Whether the first column counts each sequence's tokens, and the last looks like MISC."""
+    numbers, last = corpus.columns[0], corpus.columns[-1]
+    starts = {numbers.values[each][:2] for each in numbers.numbers[corpus.sequence_offsets[:-1]]}
+    return starts <= {"1", "1-"} and all(cell == "_" or "=" in cell for cell in last.values)
 
 
 def _check_label_count(corpus: Corpus) -> None:

@@ -31,12 +31,12 @@ class ModelOptions:
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ValueError(f"{name} must be {' or '.join(choices)}, got {value!r}")
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
         if not isinstance(self.edges, bool | np.bool_):
             raise TypeError(f"edges must be True or False, got {self.edges!r}")
         if self.edges and self.has_template:
             raise ValueError(
-                f"edges is for the attributes and crfsuite formats; with {self.format}, the "
+                f"edges is for the attributes format and CRFsuite's; with {self.format}, the "
                 "template's B lines give edge weights, as in B1:%x[0,0]"
             )
         frequency, weight = self.min_frequency, self.init_weight

@@ -10,7 +10,7 @@ import torch
 
 from crf_torch.data.attributes import UNKNOWN_LABEL, find_bags
 from crf_torch.data.batch import SparseBatch
-from crf_torch.data.columns import ONE_TOKEN_A_LINE, count_columns
+from crf_torch.data.columns import NO_COMMAS, ONE_TOKEN_A_LINE, count_columns
 from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.expansion import find_attributes
@@ -122,6 +122,8 @@ class Pipeline:
 
     def _check_columns(self, corpus: Corpus, fewest: int) -> None:
         most = self.columns + 1
+        if len(corpus.columns) == 1 and corpus.lines is not None and not corpus.is_continuation:
+            self._check_separators(corpus)
         if len(corpus.columns) < fewest or (len(corpus.columns) > most and not self.more_columns):
             raise ValueError(
                 f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but the model was "
@@ -141,6 +143,17 @@ class Pipeline:
                 stacklevel=4,
             )
 
+    def _check_separators(self, corpus: Corpus) -> None:
+        """Labelled rows with commas would each read as one word."""
+        values, numbers = corpus.columns[0]
+        ends = tuple(f"{mark}{label}" for mark in ",;" for label in self.labels)
+        is_row = np.array([value.endswith(ends) for value in values])[numbers]
+        if is_row.mean() >= 0.9:
+            raise ValueError(
+                f"{corpus.locate(int(is_row.argmax()))}: a single cell that ends in a label; "
+                f"put spaces or tabs between the columns {NO_COMMAS}"
+            )
+
     def _ends_in_labels(self, corpus: Corpus) -> bool:
         if corpus.lines is None and len(corpus.columns) == 1:
             return False  # plain strings are words, even those such as "." that are labels too
@@ -155,5 +168,8 @@ def fits_columns(corpus: Corpus, columns: int, more_columns: bool) -> bool:
 
 
 def _layout_advice(corpus: Corpus, most: int) -> str:
-    too_wide = corpus.lines is not None and len(corpus.columns) > most
-    return f"; {ONE_TOKEN_A_LINE}" if too_wide else ""
+    if corpus.lines is None:
+        return ""
+    if len(corpus.columns) > most:
+        return f"; {ONE_TOKEN_A_LINE}"
+    return f" {NO_COMMAS}" if len(corpus.columns) == 1 else ""

@@ -129,8 +129,8 @@ def test_a_model_too_large_is_refused_before_it_is_made(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "crfsuite"}, "format must be columns or attributes, got 'crfsuite'"),
-        ({"weights": None}, "weights must be all or observed"),
+        ({"format": "csv"}, "format must be one of columns, conllu, .* got 'csv'"),
+        ({"weights": None}, "weights must be one of all, observed"),
         ({"edges": True}, "edges is for the attributes format"),
         ({"edges": "no"}, "edges must be True or False"),
         ({"min_frequency": 0}, "min_frequency must be a whole number from 1"),
@@ -176,8 +176,8 @@ def test_attribute_data_without_labels():
         build(unlabelled, None, format="attributes")
     with pytest.raises(ValueError, match="has no labels"):
         pipeline.evaluate(unlabelled)
-    with pytest.warns(UserWarning, match="start the line with _"):
-        pipeline.tag(parse_corpus("a b\nc", "data", "attributes"))
+    with pytest.warns(UserWarning, match="the lines seem to start with an attribute"):
+        pipeline.evaluate(parse_corpus("a b\nc", "data", "attributes"))
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_a_loaded_model_does_not_depend_on_its_file(tagger, testing, tmp_path):
         ({"format_version": "1"}, "format_version is missing or has the wrong type"),
         ({"kind": "hmm"}, "doesn't know its kind 'hmm'; upgrade"),
         ({"weights": "hashed"}, "doesn't know its weights 'hashed'"),
-        ({"format": "crfsuite"}, "doesn't know its format 'crfsuite'"),
+        ({"format": "wapiti"}, "doesn't know its format 'wapiti'"),
         ({"format": "attributes"}, "it has columns"),
         ({"labels": ["O"]}, "state_weights is F32"),
         ({"labels": ["O"] * 7}, "a label is repeated"),

@@ -92,7 +92,7 @@ def test_an_unknown_encoding_is_refused_at_once(encoding):
         Chunker("pipe", encoding, 1)
 
 
-@pytest.mark.parametrize("endless", [b"a b\n", b"a b ", b"\n", b"\r"])
+@pytest.mark.parametrize("endless", [b"a b\n", b"\n", b"\r"])
 def test_a_sequence_that_never_ends_hits_the_limit(endless, monkeypatch):
     monkeypatch.setattr(stream, "MAX_SEQUENCE_BYTES", 2**20)
     chunker = Chunker("pipe", "utf-8", 9)

@@ -1,0 +1,105 @@
+import random
+
+import pytest
+
+from crf_torch.data.attributes import collect_bags
+from crf_torch.data.formats import parse_corpus, read_corpus
+from tests.text.test_columns import saved
+
+pytestmark = pytest.mark.usefixtures("either_backend")
+
+CLEAN = (
+    "B\tw=New York\tlength:2.5\n\\:\tw=12\\:30\tw=12:30\n\n@weight:3\n@\ta\\\\:-1e2\tb\\c\td:\nO\n"
+)
+ROWS = [
+    [("B", [("w=New York", 1), ("length", 2.5)]), (":", [("w=12:30", 1), ("w=12", 30)])],
+    [("@", [("a\\", -100), ("b\\c", 1), ("d", 1)]), ("O", [])],
+]
+AS_SAVED = {
+    "clean": CLEAN,
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "no final newline": CLEAN.rstrip(),
+    "trailing blanks": CLEAN.replace("\n", " \t\n"),
+    "doubled tabs": CLEAN.replace("\t", "\t\t"),
+    "documents": "-DOCSTART-\tx:y\n\n" + CLEAN.replace("\n\n", "\n-DOCSTART-\n"),
+    "a weight within its sequence": CLEAN.replace("@weight:3\n", "").replace(
+        "O", "@weight:3\nO", 1
+    ),
+}
+
+
+def rows(corpus):
+    values = corpus.bags.values
+    values = iter([1] * len(corpus.bags.numbers) if values is None else values.tolist())
+    bags = [[(name, next(values)) for name in bag] for bag in corpus.bags.lists()]
+    return corpus.split(list(zip(corpus.columns[0].cells(), bags, strict=True)))
+
+
+def parsed(text, labels=None):
+    return parse_corpus(text, "data", "crfsuite", labels=labels)
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
+    corpus = read_corpus(saved(tmp_path, AS_SAVED[form]), "crfsuite")
+    assert (rows(corpus), corpus.weights.tolist()) == (ROWS, [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("X\ta\turl=http://b", r"in 'url=http://b', what follows .* write \\: for a colon"),
+        ("nmod:poss\ta", "in 'nmod:poss'"),
+        (":\ta", "in ':', nothing comes before the colon"),
+        *((f"X\ta:{value}", "not a finite number") for value in ("nan", "inf", "1e39", "0x1")),
+        *((f"X\ta:{value}", "not a finite number") for value in ("1,5", "1:2", "1e", ".", "1_0")),
+        ("X a b", "no tab, .* --format attributes"),
+        ("@weight:-1", "a negative @weight"),
+        ("@weight:1\ta", "must be alone on its line"),
+        ("@weight:1\n@weight:2\nX", "several of @weight"),
+        ("@weight:1\n\nX", "has no sequence"),
+    ],
+)
+def test_errors_name_the_line_and_the_mend(line, message):
+    with pytest.raises(ValueError, match=f"data, line 3: .*{message}"):
+        parsed(f"X\ta\n\n{line}\n")
+
+
+@pytest.mark.parametrize("text", ["", "\n\t\n", "-DOCSTART-\tO\n"])
+def test_a_file_without_tokens(text):
+    assert (parsed(text).tokens, parsed(text).sequences) == (0, 0)
+
+
+def test_a_first_cell_that_is_no_label_is_an_attribute_when_tagging():
+    corpus = parsed("X\ta\n_\tb\nc:2\tX\nd\n", labels=["X"])
+    bags = [[("a", 1)], [("b", 1)], [("c", 2), ("X", 1)], [("d", 1)]]
+    assert [bag for _, bag in rows(corpus)[0]] == bags
+
+
+def test_values_and_weights_follow_a_selection_and_change_the_digest():
+    chosen = parsed(CLEAN).select([1, 1, 0])
+    assert (rows(chosen), chosen.weights.tolist()) == ([ROWS[1], *ROWS[::-1]], [3, 3, 1])
+    assert collect_bags(chosen)[0].values[:3].tolist() == [-100, 1, 1]
+    assert len({parsed(text).digest() for text in ("X\ta", "X\ta:2", "@weight:2\nX\ta")}) == 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_names_and_values_round_trip(seed):
+    generator = random.Random(seed)
+
+    def name():
+        return "x" + "".join(generator.choices(":\\ aé語#", k=generator.randrange(5))) + "y"
+
+    def escaped(text):
+        return text.replace("\\", "\\\\").replace(":", "\\:")
+
+    def token():
+        values = [generator.randint(-9999, 9999) / 64 for _ in range(generator.randint(1, 99))]
+        return name(), [(name(), value) for value in values]
+
+    def line(label, bag):
+        return "\t".join([escaped(label), *(f"{escaped(each)}:{value}" for each, value in bag)])
+
+    expected = [[token() for _ in range(generator.randint(1, 4))] for _ in range(5)]
+    text = "\n\n".join("\n".join(line(*each) for each in sequence) for sequence in expected)
+    assert rows(parsed(text)) == expected
