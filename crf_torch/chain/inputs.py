@@ -87,7 +87,7 @@ def checked(chain: Chain) -> Chain:
 
 def step_count(length: int) -> int:
     """The transitions in a sequence of this length, which may be symbolic."""
-    larger = max if torch._C._is_tracing() else torch.sym_max  # a trace's sizes are tensors
+    larger = max if torch.jit.is_tracing() else torch.sym_max  # a trace's sizes are tensors
     return larger(length - 1, 0)
 
 
