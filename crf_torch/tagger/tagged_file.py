@@ -1,10 +1,15 @@
 """The work of `crf-torch tag`: a file goes in and comes out labelled, a chunk at a time."""
 
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from crf_torch.data.chunks import each_chunk
 from crf_torch.data.columns import uneven_rows
 from crf_torch.data.conllu import relabelled
+from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.files import FilePath, display_name
 from crf_torch.data.formats import check_name
 from crf_torch.tagger.listing import listing
@@ -25,25 +30,32 @@ def tagged_file(
             first = first or own
             if own[1] != first[1]:
                 raise uneven_rows(name, *own, *first)
-        indices = (corpus.lines - first_line).tolist()
+        indices = corpus.lines - first_line
         if nbest is not None or marginals:
-            inputs = _echoed(text, indices, options.format)
-            yield from listing(pipeline, corpus, inputs, nbest, marginals)
-        elif options.label_column:
-            yield relabelled(text, indices, pipeline.tag(corpus).cells(), options.label_column)
+            starts = _echoed(text, options.format)[indices].tolist()
+            yield from listing(pipeline, corpus, starts, nbest, marginals)
+        elif field := options.label_column:
+            yield relabelled(text, indices.tolist(), pipeline.tag(corpus).cells(), field)
         else:
-            pairs = zip(
-                _echoed(text, indices, options.format), pipeline.tag(corpus).cells(), strict=True
-            )
-            rows = corpus.split([f"{cells}\t{label}\n" for cells, label in pairs])
-            yield "".join("".join(sequence) + "\n" for sequence in rows)
+            pieces = _echoed(text, options.format)[indices], _endings(pipeline.tag(corpus), corpus)
+            yield "".join(np.column_stack(pieces).ravel().tolist())
 
 
-def _echoed(text: str, indices: list[int], format: str) -> list[str]:
-    """These lines, with one tab between cells."""
-    if format in ("columns", "attributes"):
-        text = text.replace(" ", "\t")
+def _echoed(text: str, format: str) -> NDArray[Any]:
+    """Every line, with one tab between cells."""
+    has_spaces = format in ("conllu", "crfsuite")  # within a cell
+    text = text if has_spaces else text.replace(" ", "\t")
     while "\t\t" in text:
         text = text.replace("\t\t", "\t")
-    lines = text.split("\n")
-    return [lines[index].strip(" \t") for index in indices]
+    if has_spaces:
+        return np.array([line.strip(" \t") for line in text.split("\n")], object)
+    return np.array(
+        text.strip("\t").replace("\t\n", "\n").replace("\n\t", "\n").split("\n"), object
+    )
+
+
+def _endings(labels: Column, corpus: Corpus) -> NDArray[Any]:
+    """What follows each token's cells."""
+    endings = np.array([f"\t{label}\n" for label in labels.values], object)[labels.numbers]
+    endings[corpus.sequence_offsets[1:] - 1] += "\n"
+    return endings
