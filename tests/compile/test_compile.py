@@ -121,8 +121,11 @@ def test_a_transition_for_each_position():
     for sequences, length in [(7, 4), (2, 3), (5, 9)]:
         emissions, tags, mask, *_ = make_batch(sequences, length)
         scores = torch.nn.ParameterList([torch.randn(sequences, length - 1, K, K)])
-        batch = emissions, scores[0], tags, mask
-        assert_same(*(with_gradients(f, scores, batch) for f in (compiled, results)))
+        actual, expected = (  # * 1, because a parameter's shape is never dynamic
+            with_gradients(function, scores, (emissions, scores[0] * 1, tags, mask))
+            for function in (compiled, results)
+        )
+        assert_same(actual, expected)
 
 
 @pytest.mark.slow
