@@ -32,7 +32,8 @@ def corpus_of_rows(
         bounds = np.column_stack([rows.starts, rows.starts + rows.widths]).ravel()
         runs = np.diff(bounds, prepend=0, append=len(rows.numbers))
         is_attribute = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
-    firsts, has_label = rows.first_cells(), np.ones(len(rows.lines), np.bool_)
+    firsts = rows.first_cells().map(lambda cell: cell.rstrip(" "))
+    has_label = np.ones(len(rows.lines), np.bool_)
     if labels is not None:
         known = {*labels, UNKNOWN_LABEL}
         has_label = np.array([cell in known for cell in firsts.values], np.bool_)[firsts.numbers]

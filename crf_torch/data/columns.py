@@ -46,7 +46,7 @@ def uneven_rows(
     mend = "add the missing cells (_ for an empty one)"
     if found > width:
         mend = "write each cell without spaces"
-    other = ""
+    other = f" {NO_COMMAS}" if width == 1 else ""
     if CONLLU_WIDTH in (found, width):
         other = f"; {CONLLU_MEND}"
     elif is_ragged:

@@ -20,6 +20,7 @@ AS_SAVED = {
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "no final newline": CLEAN.rstrip(),
     "trailing blanks": CLEAN.replace("\n", " \t\n"),
+    "a space after a label": CLEAN.replace("B\t", "B \t"),
     "doubled tabs": CLEAN.replace("\t", "\t\t"),
     "documents": "-DOCSTART-\tx:y\n\n" + CLEAN.replace("\n\n", "\n-DOCSTART-\n"),
     "a weight within its sequence": CLEAN.replace("@weight:3\n", "").replace(
