@@ -4,9 +4,10 @@ import click
 
 from crf_torch import __version__
 from crf_torch.cli.demo import demo
+from crf_torch.cli.evaluate import evaluate
 from crf_torch.cli.program import Program
 from crf_torch.cli.system import build, info
-from crf_torch.cli.tagging import evaluate, tag
+from crf_torch.cli.tagging import tag
 from crf_torch.cli.train import train
 
 

@@ -1,21 +1,20 @@
 """Accuracy, precision, recall and F1: over chunks for labels like B-NP, otherwise over tokens."""
 
-import re
 import warnings
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from crf_torch.chain.schemes import SCHEMES, scheme_name
 from crf_torch.data.corpus import Column
-from crf_torch.data.printing import printable_line
-
-_CHUNK_LABEL = re.compile(r"([BIESLUM])(?:[-_](.+))?", re.DOTALL)
-_AS_BIOES = {"L": "E", "U": "S", "M": "I"}  # BILOU and BMES
-_UNTYPED = "chunk"
+from crf_torch.tagger.chunking import CHUNK_LABEL, Chunk, Chunking, first_misfit
+from crf_torch.tagger.confusion import Confusion, count_confusion
+from crf_torch.tagger.schemes import describe_misfit
+from crf_torch.tagger.tables import counted, table
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,16 @@ class LabelScores:
     recall: float
     f1: float
     support: int  # gold chunks or tokens
+    found: int | None = None  # predicted ones; an early checkpoint lacks the count
 
 
 @dataclass(frozen=True, repr=False)
 class Scores:
-    """Fractions. Precision, recall and F1 count `unit`s: "chunk" or "token"."""
+    """Fractions. Precision, recall and F1 count `unit`s: "chunk" or "token".
+
+    Chunks are found by the CoNLL rules, or if `strict` only where they are well formed in `scheme`.
+    `confusion[true][predicted]` counts tokens, for the pairs of labels that occur.
+    """
 
     accuracy: float
     precision: float
@@ -37,32 +41,38 @@ class Scores:
     unit: str
     tokens: int
     labels: dict[str, LabelScores]
+    strict: bool = False
+    scheme: str | None = None  # None for tokens, and where the labels don't settle it
+    confusion: Confusion | None = None  # None in the record of an epoch
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    def to_dict(self, *, confusion: bool = False) -> dict[str, Any]:
+        fields = asdict(self if confusion else replace(self, confusion=None))
+        if not confusion:
+            del fields["confusion"]
+        return fields
 
     def __repr__(self) -> str:
         support = sum(scores.support for scores in self.labels.values())
-        rows = [(printable_line(name), scores) for name, scores in self.labels.items()]
-        rows.append(
-            (f"all {self.unit}s", LabelScores(self.precision, self.recall, self.f1, support))
-        )
-        width = max(len(name) for name, _ in rows)
-        lines = [f"{'':{width}}  precision  recall      F1    support"]
-        lines += [
-            f"{name:{width}}  {100 * row.precision:9.2f}  {100 * row.recall:6.2f}  "
-            f"{100 * row.f1:6.2f}  {row.support:9,}"
-            for name, row in rows
-        ]
-        return "\n".join(
-            [*lines, f"accuracy {100 * self.accuracy:.2f} % of {self.tokens:,} tokens"]
-        )
+        found = sum(scores.found or 0 for scores in self.labels.values())
+        total = LabelScores(self.precision, self.recall, self.f1, support, found)
+        rows = [["", "precision", "recall", "F1", "support", "found"]]
+        for name, row in [*self.labels.items(), (f"all {self.unit}s", total)]:
+            percentages = (f"{100 * each:6.2f}" for each in (row.precision, row.recall, row.f1))
+            rows.append([name, *percentages, f"{row.support:,}", f"{row.found or 0:,}"])
+        if any(scores.found is None for scores in self.labels.values()):
+            rows = [row[:-1] for row in rows]
+        lines = [table(rows), f"accuracy {100 * self.accuracy:.2f} % of {self.tokens:,} tokens"]
+        if self.unit == "chunk":
+            mode = "strict rules" if self.strict else "the CoNLL rules"
+            scheme = f"scheme {self.scheme}" if self.scheme else "the labels settle no scheme"
+            lines.append(f"chunks by {mode}; {scheme}")
+        return "\n".join(lines)
 
 
 def are_chunk_labels(labels: Collection[str]) -> bool:
     """Whether most labels mark chunks. Bare letters such as B, I, O count only if all do."""
     others = [label for label in labels if label != "O"]
-    marks = [found for found in map(_CHUNK_LABEL.fullmatch, others) if found]
+    marks = [found for found in map(CHUNK_LABEL.fullmatch, others) if found]
     if 2 * sum(found[2] is not None for found in marks) > len(others):
         return True
     return len(marks) == len(others) and any(found[1] in "BI" for found in marks)
@@ -72,32 +82,54 @@ def stray_labels(labels: Collection[str]) -> list[str]:
     """The plain labels among chunk labels."""
     if not are_chunk_labels(labels):
         return []
-    return [label for label in labels if label != "O" and not _CHUNK_LABEL.fullmatch(label)]
+    return [label for label in labels if label != "O" and not CHUNK_LABEL.fullmatch(label)]
 
 
 class Scorer:
-    """Scores predictions against fixed gold labels. `known`, the model's labels, sets the unit."""
+    """Scores predictions against fixed gold labels.
+
+    `known` has the labels that can be predicted. They set the unit, and with the gold labels they
+    tell the scheme, unless it is given.
+    """
 
     def __init__(
-        self, gold: Column, sequence_offsets: NDArray[np.int64], known: Collection[str]
+        self,
+        gold: Column,
+        sequence_offsets: NDArray[np.int64],
+        known: Collection[str],
+        *,
+        strict: bool = False,
+        scheme: str | None = None,
     ) -> None:
+        if not isinstance(strict, bool | np.bool_):
+            raise TypeError(f"strict must be True or False, got {strict!r}")
         self._gold = gold
         self._sequence_offsets = sequence_offsets
+        self._strict = bool(strict)
+        self._scheme = None if scheme is None else scheme_name(scheme)
         self._by_chunk = are_chunk_labels(known)
-        self._gold_chunks = self._chunks(gold) if self._by_chunk else set()
-        if not self._by_chunk and "O" in known:
+        if self._by_chunk:
+            chunking = Chunking(gold, sequence_offsets)
+            self._settle_scheme(chunking, known)
+            self._gold_chunks = self._chunks(chunking)
+        elif strict or scheme is not None:
+            raise ValueError(
+                f"labels such as {max(known, key=len)[:40]!r} don't mark chunks, so they are "
+                "scored by token; leave out strict (--strict) and scheme (--scheme)"
+            )
+        elif "O" in known and len(known) > 1:
             warnings.warn(
-                "the model's labels hold O but don't mark chunks, so F1 counts tokens, O included; "
-                "to score chunks, train on labels spelled B-PER and I-PER, or B_PER and I_PER",
+                "the labels hold O but don't mark chunks, so F1 counts tokens, O included; "
+                "to score chunks, use labels spelled B-PER and I-PER, or B_PER and I_PER",
                 stacklevel=2,
             )
 
-    def score(self, predicted: Column) -> Scores:
+    def score(self, predicted: Column, *, confusion: bool = True) -> Scores:
         numbers = {label: number for number, label in enumerate(predicted.values)}
         as_predicted = np.array([numbers.get(label, -1) for label in self._gold.values])
         hits = as_predicted[self._gold.numbers] == predicted.numbers  # [tokens]
         if self._by_chunk:
-            chunks = self._chunks(predicted)
+            chunks = self._chunks(Chunking(predicted, self._sequence_offsets))
             gold, found, right = (
                 Counter(kind for kind, _, _ in group)
                 for group in (self._gold_chunks, chunks, self._gold_chunks & chunks)
@@ -107,35 +139,42 @@ class Scorer:
             right = _count(Column(predicted.values, predicted.numbers[hits]))
 
         total = _label_scores(gold.total(), found.total(), right.total())
-        labels = {n: _label_scores(gold[n], found[n], right[n]) for n in sorted(gold + found)}
-        unit = "chunk" if self._by_chunk else "token"
-        accuracy = float(hits.mean())
-        return Scores(accuracy, total.precision, total.recall, total.f1, unit, len(hits), labels)
+        return Scores(
+            accuracy=float(hits.mean()),
+            precision=total.precision,
+            recall=total.recall,
+            f1=total.f1,
+            unit="chunk" if self._by_chunk else "token",
+            tokens=len(hits),
+            labels={n: _label_scores(gold[n], found[n], right[n]) for n in sorted(gold + found)},
+            strict=self._strict,
+            scheme=self._scheme,
+            confusion=count_confusion(self._gold, predicted) if confusion else None,
+        )
 
-    def _chunks(self, labels: Column) -> set[tuple[str, int, int]]:
-        # Imported here because seqeval brings in scikit-learn, which takes a second.
-        from seqeval.metrics.sequence_labeling import get_entities
+    def _chunks(self, chunking: Chunking) -> set[Chunk]:
+        return chunking.chunks(self._scheme if self._strict else None)
 
-        kinds: dict[str, str] = {}  # seqeval sees numbers, so no type's name can confuse it
-        values = []
-        for label in labels.values:
-            mark, kind = _parse(label)
-            values.append(
-                "O" if label == "O" else f"{mark}-{kinds.setdefault(kind, str(len(kinds)))}"
+    def _settle_scheme(self, gold: Chunking, known: Collection[str]) -> None:
+        if self._scheme is None:
+            self._scheme = gold.scheme(known)
+        elif misfit := first_misfit([*self._gold.values, *known], self._scheme):
+            likely = gold.scheme(known)
+            mend = f"the labels look like {likely}" if likely else "give another scheme"
+            raise ValueError(f"the {describe_misfit(misfit, self._scheme)}; {mend}")
+        if not self._strict:
+            return
+        if self._scheme is None:
+            raise ValueError(
+                f"strict scoring needs a scheme, and {gold.why_no_scheme(known)}; correct the "
+                f"labels, or give the scheme (--scheme), one of {', '.join(SCHEMES)}"
             )
-        names = list(kinds)
-        # An O after each sequence ends its last chunk.
-        flat = np.insert(labels.numbers, self._sequence_offsets[1:], len(values))
-        entities = get_entities(Column([*values, "O"], flat).cells())
-        return {(names[int(kind)], first, last) for kind, first, last in entities}
-
-
-def _parse(label: str) -> tuple[str, str]:
-    """The BIOES mark and the type. A plain label among chunk labels is a chunk of one token."""
-    found = _CHUNK_LABEL.fullmatch(label)
-    if found is None:
-        return "S", label
-    return _AS_BIOES.get(found[1], found[1]), found[2] or _UNTYPED
+        if breaks := gold.breaks(self._scheme):
+            warnings.warn(
+                f"the true labels break {self._scheme} at {counted(breaks, 'transition')}, and "
+                "strict scoring leaves out those chunks; check the labels and the scheme",
+                stacklevel=3,
+            )
 
 
 def _count(labels: Column) -> Counter[str]:
@@ -149,4 +188,5 @@ def _label_scores(gold: int, found: int, right: int) -> LabelScores:
         recall=right / max(gold, 1),
         f1=2 * right / max(gold + found, 1),
         support=gold,
+        found=found,
     )
