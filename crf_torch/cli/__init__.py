@@ -5,6 +5,7 @@ import click
 from crf_torch import __version__
 from crf_torch.cli.demo import demo
 from crf_torch.cli.evaluate import evaluate
+from crf_torch.cli.inspect import inspect
 from crf_torch.cli.program import Program
 from crf_torch.cli.system import build, info
 from crf_torch.cli.tagging import tag
@@ -17,5 +18,5 @@ def main() -> None:
     """Train and run conditional random fields. Start with `crf-torch demo`."""
 
 
-for _command in (demo, train, tag, evaluate, build, info):
+for _command in (demo, train, tag, evaluate, inspect, build, info):
     main.add_command(_command)

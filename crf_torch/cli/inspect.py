@@ -1,0 +1,59 @@
+"""The inspect command."""
+
+import json
+
+import click
+
+from crf_torch.cli.loading import format_option, load_for
+from crf_torch.cli.options import INPUT, POSITIVE, encoding_option, json_option, threads_option
+from crf_torch.cli.program import write_result
+
+_TOP, _MAX_TOP = 5, 10**9
+
+
+@click.command(short_help="Show what a model has learnt, or why a token got its label.")
+@click.argument("model", type=INPUT)
+@click.argument("file", type=INPUT, required=False)
+@click.option("--line", type=POSITIVE, metavar="N", help="Explain the token on this line of FILE.")
+@click.option(
+    "--top",
+    type=click.IntRange(0, _MAX_TOP),
+    metavar="N",
+    help=f"Weights of each sign for each label; {_TOP} by default. With --line, attributes; all.",
+)
+@format_option
+@encoding_option
+@threads_option
+@json_option
+def inspect(
+    model: str,
+    file: str | None,
+    line: int | None,
+    top: int | None,
+    format: str | None,
+    encoding: str,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Print MODEL's counts, settings, strongest weights for each label, and transitions.
+
+    With FILE and --line, print instead why the token on that line gets its label: the runner-up,
+    and what each attribute and transition adds to either.
+    """
+    if file is None and line is not None:
+        raise click.UsageError("Missing argument 'FILE', whose --line is to be explained.")
+    if file is not None and line is None:
+        raise click.UsageError("Missing option '--line': the line of FILE whose token to explain.")
+    pipeline = load_for(model, None if file is None else format, "cpu", threads)
+    from crf_torch.tagger.explanation import explain_line
+    from crf_torch.tagger.explanation_text import explanation_text
+    from crf_torch.tagger.inspection import describe_model
+    from crf_torch.tagger.inspection_text import model_text
+
+    if file is None or line is None:
+        report = describe_model(pipeline, _TOP if top is None else top)
+        write_result(json.dumps(report) + "\n" if as_json else model_text(report))
+    else:
+        report = explain_line(pipeline, pipeline.read(file, encoding), line)
+        text = explanation_text(report, pipeline.labels, top)
+        write_result(json.dumps(report) + "\n" if as_json else text)
