@@ -8,7 +8,7 @@ from crf_torch.cli.evaluate import evaluate
 from crf_torch.cli.inspect import inspect
 from crf_torch.cli.program import Program
 from crf_torch.cli.system import build, info
-from crf_torch.cli.tagging import tag
+from crf_torch.cli.tag import tag
 from crf_torch.cli.train import train
 
 

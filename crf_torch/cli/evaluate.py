@@ -69,6 +69,7 @@ def evaluate(
 
 def _score_file(file: str, format: str | None, encoding: str, options: dict[str, Any]) -> "Scores":
     start_torch(None)
+    from crf_torch.data.conllu import is_named_conllu
     from crf_torch.tagger.output import starts_like
     from crf_torch.tagger.predictions import score_predictions
 
@@ -77,7 +78,7 @@ def _score_file(file: str, format: str | None, encoding: str, options: dict[str,
         raise click.UsageError(
             f"Missing argument 'FILE': {file} is a model, and needs a file to tag."
         )
-    if format not in (None, "columns") or file.lower().endswith((".conllu", ".conllu.gz")):
+    if format not in (None, "columns") or is_named_conllu(file):
         raise click.UsageError(
             "Missing argument 'MODEL': without one, FILE must have columns that end with the true "
             "and the predicted label."

@@ -118,7 +118,7 @@ class Fitting:
             scores = None
             if self._scorer:
                 run.store()
-                scores = self._scorer.score(self.pipeline.decode(self._dev))
+                scores = self._scorer.score(self.pipeline.decode(self._dev), confusion=False)
             self.history.append(EpochRecord(epoch.number, epoch.loss, epoch.seconds, scores))
             best = self.best and self.best.dev
             if scores and (not best or scores.f1 >= best.f1):  # of equals, the one trained longest

@@ -170,11 +170,20 @@ class Tagger:
         return labellings(*self._model_and_corpus(data, None, encoding), n)
 
     def evaluate(
-        self, data: Data, labels: Labels | None = None, *, encoding: str = "utf-8"
+        self,
+        data: Data,
+        labels: Labels | None = None,
+        *,
+        encoding: str = "utf-8",
+        strict: bool = False,
+        scheme: str | None = None,
     ) -> Scores:
-        """Tags labelled data, and gives accuracy, precision, recall, f1 and `labels`, per type."""
+        """Tags labelled data, and gives accuracy, precision, recall, f1 and `labels`, per type.
+
+        With `strict`, only chunks that are well formed in the `scheme` count.
+        """
         pipeline, corpus = self._model_and_corpus(data, labels, encoding, labelled=True)
-        return pipeline.evaluate(corpus)
+        return pipeline.evaluate(corpus, strict=strict, scheme=scheme)
 
     def save(self, path: FilePath) -> None:
         """Writes one safetensors file. It replaces a model whole, and refuses any other file."""

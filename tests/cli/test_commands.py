@@ -172,7 +172,8 @@ def test_eval_agrees_with_tag(run):
     report = json.loads(run("eval model test.txt --json").stdout)
     assert report["accuracy"] == sum(gold == found for _, gold, found in rows) / len(rows)
     assert report["labels"]["PER"]["support"] == sum(gold == "B-PER" for _, gold, _ in rows)
-    assert set(report) == {"accuracy", "precision", "recall", "f1", "unit", "tokens", "labels"}
+    counts = {"accuracy", "precision", "recall", "f1", "tokens", "labels"}
+    assert set(report) == counts | {"unit", "strict", "scheme"}
     assert f"{100 * report['f1']:.2f}" in run("eval model test.txt").stdout
 
 

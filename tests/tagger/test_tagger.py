@@ -309,3 +309,10 @@ def test_a_file_without_blank_lines_warns(training, tmp_path):
 def test_scores_on_public_data(data_dir, folder, template, measure, least):
     tagger = Tagger(template).fit(data_dir / folder / "train.txt")
     assert getattr(tagger.evaluate(data_dir / folder / "test.txt"), measure) >= least
+
+
+def test_evaluation_can_be_strict():
+    words, gold = [["a", "b"]], [["B-X", "I-X"]]
+    tagger = Tagger().fit([["a", "b"], ["c"], ["d"]], [["I-X", "I-X"], ["B-X"], ["O"]])
+    assert tagger.evaluate(words, gold).f1 == 1
+    assert tagger.evaluate(words, gold, strict=True, scheme="BIO").f1 == 0

@@ -1,6 +1,5 @@
-"""The tag and eval commands."""
+"""The tag command."""
 
-import json
 from typing import Any
 
 import click
@@ -10,7 +9,6 @@ from crf_torch.cli.options import (
     INPUT,
     device_option,
     encoding_option,
-    json_option,
     threads_option,
 )
 from crf_torch.cli.program import write_result
@@ -48,22 +46,3 @@ def tag(file: str, encoding: str, marginals: bool, nbest: int | None, **argument
 
     for text in tagged_file(pipeline, file, encoding, nbest, marginals):
         write_result(text)
-
-
-@click.command("eval", short_help="Score a tagger on a labelled file.")
-@click.argument("model", type=INPUT)
-@click.argument("file", type=INPUT)
-@format_option
-@encoding_option
-@device_option
-@threads_option
-@json_option
-def evaluate(file: str, encoding: str, as_json: bool, **arguments: Any) -> None:
-    """Tag FILE with MODEL, and score the result against FILE's labels.
-
-    Labels such as B-NP and I-NP are scored by whole chunks, as in the CoNLL tasks; other labels
-    are scored by token.
-    """
-    pipeline = load_for(**arguments)
-    scores = pipeline.evaluate(pipeline.read(file, encoding, labelled=True))
-    write_result((json.dumps(scores.to_dict()) if as_json else str(scores)) + "\n")
