@@ -1,0 +1,107 @@
+import bz2
+import gzip
+import lzma
+import os
+import pickle
+import struct
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from crf_torch import Tagger, memory
+from crf_torch.interop import read_crfsuite_model, reading
+from tests.interop.crfpp_models import LABELS, Model
+
+OURS = Path(__file__).parents[1] / "tagger"
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+PICKLE = pickle.dumps(MakesAFolder())
+
+
+def assert_refused(result, message):
+    assert result.exit_code == 1 and not result.stdout
+    assert result.stderr.count("\n") == 1 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (struct.pack("<IidII", 100, 0, 1, 75, 2), "crf_learn -t, which also writes MODEL.txt"),
+        ((OURS / "version-2.safetensors").read_bytes(), "is a crf-torch model already"),
+        ((OURS / "version-1.checkpoint").read_bytes(), "is a crf-torch checkpoint"),
+        *(
+            (safetensors.numpy.save({"w" * size: np.zeros(1)}), "is a safetensors file")
+            for size in (1, 70)  # with a header of 128 bytes, it starts like a pickle or CRF++
+        ),
+        (PICKLE, "is a pickle or joblib file"),
+        (pickle.dumps(Model(), protocol=0), "is a pickle or joblib file"),
+        (gzip.compress(PICKLE, mtime=0), "crf.modelfile.name"),
+        *((each.compress(PICKLE), "unless it is a joblib file") for each in (zlib, bz2, lzma)),
+        (b"PK\x03\x04", "is a zip archive"),
+        (b"FILEHEADER = {\n  magic: lCRF\n", "is the output of crfsuite dump"),
+        (b"#mdl#2#120\n", "is a Wapiti model"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"Rain NN B-NP\n", "is not a model of CRFsuite or CRF++"),
+        (b"l B\n", "is not a model of CRFsuite or CRF++"),
+        (b"\x1f\x8b junk", "not a whole gzip file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_files_are_told_what_they_are(run, data, message):
+    Path("model.txt").write_bytes(data)
+    assert_refused(run("convert model.txt -o ours"), message)
+    assert os.listdir() == ["model.txt"]
+
+
+def test_the_name_of_a_file_does_not_matter(run):
+    data = Model().text().encode()
+    Path("plain.crfsuite.gz").write_bytes(data)
+    assert run("convert plain.crfsuite.gz -o modèle").exit_code == 0
+    assert "standard input: 3 labels" in run("convert - -o piped", gzip.compress(data)).stderr
+    assert Path("modèle").read_bytes() == Path("piped").read_bytes()
+    assert Tagger.load("piped").labels == LABELS
+    with pytest.raises(ValueError, match="is a model of CRF\\+\\+, not of CRFsuite"):
+        read_crfsuite_model("plain.crfsuite.gz")
+
+
+def test_nothing_is_lost_to_a_mistake(run):
+    text = Model().text()
+    Path("theirs").write_text(text, "utf-8")
+    Path("damaged").write_text(text[:-30], "utf-8")
+    Path("link").symlink_to("theirs")
+    run("convert theirs -o ours")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for line, message in [
+        ("theirs -o theirs", "is also an input"),
+        ("theirs -o link", "is also an input"),
+        ("theirs -o damaged", "exists and is not a crf-torch model"),
+        ("damaged -o absent/model", "can't write in the folder"),  # before the model is read
+        ("damaged -o ours", "damaged is cut short"),
+        ("absent -o ours", "absent: No such file"),
+        (". -o ours", "Is a directory"),
+    ]:
+        assert_refused(run(f"convert {line}"), message)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_model_too_large_for_memory_is_refused_while_it_is_read(run, monkeypatch):
+    monkeypatch.setattr(reading, "BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(memory, "available_memory", lambda _: 100_000)
+    Path("theirs").write_bytes(gzip.compress(b"lCRF" + bytes(10**6)))
+    assert_refused(run("convert theirs -o ours"), "its first 20,256 bytes would need about")
+
+
+def test_the_command_is_imported_without_torch():
+    code = "import sys, crf_torch.cli.convert; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=OURS.parents[1]).returncode == 0
