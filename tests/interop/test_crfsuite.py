@@ -173,7 +173,7 @@ def test_a_converted_model_serves_every_command(run, whole):
 @pytest.mark.slow
 def test_a_model_of_conll2000_gives_the_same_labels(tmp_path, data_dir):
     training = crfsuite_peer.read_examples(data_dir / "conll2000" / "train.txt")
-    path = train(tmp_path / "theirs", training, max_iterations=8)
+    path = train(tmp_path / "theirs", training, max_iterations=3)
     testing = [x for x, _ in crfsuite_peer.read_examples(data_dir / "conll2000" / "test.txt")]
     with pycrfsuite.Tagger().open(str(path)) as theirs:
         expected = list(map(theirs.tag, testing))

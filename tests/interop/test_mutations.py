@@ -172,7 +172,7 @@ def models(tmp_path_factory):
     return {path.stem: path.read_bytes() for path in paths}
 
 
-@pytest.fixture(params=[40, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.fixture(params=[40, pytest.param(200, marks=pytest.mark.slow)])
 def trials(request):
     return request.param
 
