@@ -3,6 +3,7 @@
 import click
 
 from crf_torch import __version__
+from crf_torch.cli.convert import convert
 from crf_torch.cli.demo import demo
 from crf_torch.cli.evaluate import evaluate
 from crf_torch.cli.inspect import inspect
@@ -18,5 +19,5 @@ def main() -> None:
     """Train and run conditional random fields. Start with `crf-torch demo`."""
 
 
-for _command in (demo, train, tag, evaluate, inspect, build, info):
+for _command in (demo, train, tag, evaluate, inspect, convert, build, info):
     main.add_command(_command)

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from crf_torch.chain.constraints import Constraints
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.chain.schemes import SCHEMES
+from crf_torch.data.columns import MAX_COLUMNS
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.files import FilePath
+from crf_torch.data.printing import printable_line
 from crf_torch.data.template import has_transitions, parse_template
 from crf_torch.models import SparseCRF
 from crf_torch.sparse.pattern import Pattern
@@ -124,9 +126,10 @@ def load_model(path: FilePath, device: torch.device) -> Pipeline:
     except _NotReadable as error:
         raise ValueError(f"{name}: {error}") from None
     except safetensors.SafetensorError as error:
+        reason = printable_line(str(error))[:200]  # it may quote the file
         raise ValueError(
-            f"{name} is not a crf-torch model, or is cut short ({error}); "
-            "give a file that training saved"
+            f"{name} is not a crf-torch model, or is cut short ({reason}); give a file that "
+            "training saved, or `crf-torch convert` a model of CRFsuite or CRF++"
         ) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is damaged ({error}); copy it again, or train again") from None
@@ -158,7 +161,7 @@ def _read_description(metadata: dict[str, str] | None) -> dict[str, Any]:
     for key, known in choices.items():
         if (value := _entry(description, key, str)) not in known:
             raise _NotReadable(
-                f"this crf-torch doesn't know its {key} {value!r}; upgrade crf-torch"
+                f"this crf-torch doesn't know its {key} {value[:40]!r}; upgrade crf-torch"
             )
     return _ADDED_IN_VERSION_2 | description if version == 1 else description
 
@@ -184,6 +187,7 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
     columns, template = _entry(description, "columns", int), None
     if options.has_template:
         template = parse_template(_entry(description, "template", str), "its template")
+        _require(columns <= MAX_COLUMNS, f"it has {columns} columns")
         _require(columns >= template.columns, "its template reads a column that it lacks")
         _require(not fields or columns == len(options.fields) - 1, "its columns aren't its fields")
     else:

@@ -1,5 +1,6 @@
 """A trained tagger's parts, and the way from tokens through them to labels."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -96,12 +97,19 @@ class Pipeline:
     def decode(self, batches: Iterable[SparseBatch]) -> Column:
         with torch.no_grad():
             tags, scores = zip(*map(self.crf.viterbi, batches), strict=True)
-        self.warn_if_impossible(torch.cat(scores))
+        self.check_scores(torch.cat(scores))
         return Column(self.labels, torch.cat(tags).to("cpu", torch.int32).numpy())
 
-    def warn_if_impossible(self, scores: torch.Tensor) -> None:
-        """A sequence's best score may be -inf in a model without O or a label for lone tokens."""
-        if (scheme := self.options.constraints) and scores.isneginf().any():
+    def check_scores(self, scores: torch.Tensor) -> None:
+        """Each sequence's best. It may be -inf in a model without O or a label for lone tokens."""
+        if scores.isfinite().all():
+            return
+        if not (scores < math.inf).all():
+            raise ValueError(
+                "the model's scores overflow; scale the attributes' values down, or train at a "
+                "lower lr"
+            )
+        if scheme := self.options.constraints:
             warnings.warn(
                 f"some sequences have no labelling that keeps to {scheme} with the model's labels, "
                 "so their results mean nothing; train on data that has short sequences too",

@@ -104,9 +104,7 @@ def _ranking(pipeline: Pipeline, part: Corpus, count: int, wants_marginals: bool
         if wants_marginals:
             rows.append(inference.marginals(chain))
     log_probabilities = torch.cat(logs, 1).cpu()
-    if log_probabilities.isnan().any():
-        raise ValueError(f"{part.name}: the model's scores overflow; train it at a lower lr")
-    pipeline.warn_if_impossible(log_probabilities[0])
+    pipeline.check_scores(log_probabilities[0])
     marginals = torch.cat(rows).clamp(0, 1).cpu().numpy() if rows else None
     return Ranking(part, torch.cat(paths, 1).cpu().numpy(), log_probabilities.numpy(), marginals)
 

@@ -3,18 +3,15 @@ import torch
 from click.testing import CliRunner
 
 from crf_torch.cli import main
-from crf_torch.cli.convert import convert
-from crf_torch.cli.program import Program
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs the program in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    program = Program("crf-torch", {**main.commands, "convert": convert})
 
     def invoke(line, input=None):
-        return CliRunner().invoke(program, line, input, catch_exceptions=False)
+        return CliRunner().invoke(main, line, input, catch_exceptions=False)
 
     threads = torch.get_num_threads()
     yield invoke

@@ -140,8 +140,7 @@ def count_refusals(whole, change, load, path, trials):
             except ValueError as error:
                 message, tagger, refused = str(error), None, refused + 1
                 assert message.startswith(str(path)), seed
-                # That one quotes safetensors, which quotes the file. The program escapes it.
-                assert message.isprintable() or "deserializing header" in message, seed
+                assert message.isprintable(), seed
             finally:
                 peak = tracemalloc.get_traced_memory()[1]
                 tracemalloc.stop()

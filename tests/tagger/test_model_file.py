@@ -173,6 +173,7 @@ def setting(index, value):
     [
         ({"sequences_seen": -1}, "it has seen -1 sequences"),
         ({"sequences_seen": None}, "sequences_seen is missing or has the wrong type"),
+        ({"columns": 10**5}, "it has 100000 columns"),
         ({"min_frequency": 0}, "min_frequency must be"),
         ({"edges": True}, "edges is for the attributes format"),
         ({"template": None}, "template is missing"),

@@ -114,7 +114,9 @@ def test_a_sequence_without_a_labelling_keeps_its_place(device, nbest):
     )
 
 
-@pytest.mark.parametrize("method", [Tagger.marginals, lambda tagger, data: tagger.nbest(data, 2)])
+@pytest.mark.parametrize(
+    "method", [Tagger.tag, Tagger.marginals, lambda tagger, data: tagger.nbest(data, 2)]
+)
 def test_scores_that_overflow_are_refused(method):
     tagger = random_tagger("U:%x[0,0]\nU2:%x[0,0]\nB\n")
     tagger._pipeline.crf.weight.detach().fill_(3e38)

@@ -206,7 +206,7 @@ def test_use_before_fitting(tmp_path):
         (lambda t: Tagger("conll2000").fit([[("a", "X")]]), "column 1 is the label"),
         (lambda t: Tagger('U:%x[0,0|test("z")]').fit([[("a", "X")]]), "no line matches"),
         (lambda t: Tagger(epochs=0), "epochs"),
-        (lambda t: Tagger(weights="some"), "weights must be all or observed"),
+        (lambda t: Tagger(weights="some"), "weights must be one of all, observed"),
         (lambda t: Tagger().fit([[("a", "X")]], resume=True), "path of the checkpoint"),
         (lambda t: Tagger("U:%x[0,0]").fit([[("a", "X")]], init=t), "not the initial model's"),
         (lambda t: Tagger(weights="observed").fit([[("a", "X")]], init=t), "initial model it is"),
