@@ -103,6 +103,16 @@ class Minimizer:
         self._objectives = [*self._objectives[-2 * _WINDOW :], trial.point.objective]
         self.converged = self._has_levelled()
 
+    def restart_history(self, size: int) -> None:
+        """Forgets the curvature, and keeps `size` pairs from now on."""
+        del self._curvature  # first, so that two are never held at once
+        self._curvature = Curvature(self.point.weights, size, self._settle)
+
+    def slope(self) -> float:
+        """The length of the shortest subgradient."""
+        steepest = self._pseudo_gradient()
+        return math.sqrt(self._sums(_dot(steepest, steepest))[0])
+
     def state_dict(self) -> dict[str, Tensor]:
         """Everything but the point. The history is not copied."""
         return self._curvature.state_dict() | {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from crf_torch.memory import require_memory
 from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer, Point
 from crf_torch.training.engine import State, Task, Weights, make_engine
 from crf_torch.training.rates import label_totals, pair_totals, row_totals
@@ -66,6 +67,23 @@ class FullBatch:
     @property
     def objective(self) -> float:
         return self._minimizer.point.objective
+
+    @property
+    def slope(self) -> float:
+        """The length of the objective's gradient; with l1, of its shortest subgradient."""
+        return self._minimizer.slope()
+
+    def leave_stopping_to_caller(self, history: int) -> None:
+        """From now on it keeps `history` pairs, and converges only where rounding stops it."""
+        weights = self._minimizer.point.weights
+        require_memory(
+            2 * (history - HISTORY) * weights.nbytes,
+            weights.device,
+            f"L-BFGS with {history:,} memories of {len(weights):,} weights",
+            "keep fewer memories",
+        )
+        self._minimizer.restart_history(history)
+        self._minimizer.tolerance = 0.0
 
     def iterate(self) -> float:
         """Takes one step, unless it has converged, and gives the objective after it."""

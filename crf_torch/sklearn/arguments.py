@@ -1,0 +1,144 @@
+"""The estimator's arguments: which algorithm takes each, its default, and what it may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from crf_torch.training.settings import Settings
+
+_FEATURES = {"min_freq": 0.0, "all_possible_states": False, "all_possible_transitions": False}
+_STEPS = {"c2": 1.0, "max_iterations": 1000, "period": 10, "delta": 1e-6}
+_MISTAKES = {"max_iterations": 100, "epsilon": 0.0}
+# CRFsuite's defaults.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "lbfgs": {
+        "c1": 0.0,
+        "c2": 1.0,
+        "max_iterations": None,
+        "num_memories": 6,
+        "epsilon": 1e-5,
+        "period": 10,
+        "delta": 1e-5,
+    },
+    "l2sgd": _STEPS,
+    "smd": _STEPS,
+    "ap": _MISTAKES,
+    "pa": _MISTAKES | {"pa_type": 1, "c": 1.0, "error_sensitive": True, "averaging": True},
+}
+# These tune CRFsuite's way to the minimum, which ours reaches by a way of its own.
+_WITHOUT_EFFECT = {
+    "lbfgs": ("linesearch", "max_linesearch"),
+    "l2sgd": tuple(
+        f"calibration_{name}" for name in ("eta", "rate", "samples", "candidates", "max_trials")
+    ),
+}
+_LONG_NAMES = {"averaged-perceptron": "ap", "passive-aggressive": "pa"}
+_LACKING = {
+    "variance": "it belongs to the algorithm arow",
+    "gamma": "it belongs to the algorithm arow",
+    "trainer_cls": "no pycrfsuite.Trainer runs, and training_log_ has each iteration",
+}
+_FOR_ANY = ("algorithm", "verbose", "model_filename", "keep_tempfiles", "device", "random_state")
+
+
+def _is_whole(least: float, most: float) -> Callable[[float], bool]:
+    return lambda number: least <= number <= most and number == int(number)
+
+
+_AMOUNT = (float, lambda x: 0 <= x < math.inf, "a finite number of at least 0")
+_FLAG = (bool, _is_whole(0, 1), "True or False")
+_RULES: dict[str, tuple[type, Callable[[float], bool], str]] = {
+    "min_freq": (float, lambda x: x < math.inf, "a finite number"),
+    "all_possible_states": _FLAG,
+    "all_possible_transitions": _FLAG,
+    "c1": _AMOUNT,
+    "c2": _AMOUNT,
+    "max_iterations": (int, _is_whole(1, 2**63), "a whole number of at least 1, or None"),
+    "num_memories": (int, _is_whole(1, 1000), "a whole number from 1 to 1,000"),
+    "epsilon": _AMOUNT,
+    "period": (int, _is_whole(0, 2**63), "a whole number of at least 0"),
+    "delta": _AMOUNT,
+    "pa_type": (int, _is_whole(0, 2), "0, 1 or 2"),
+    "c": (float, lambda x: 0 < x < math.inf, "a finite number above 0"),
+    "error_sensitive": _FLAG,
+    "averaging": _FLAG,
+}
+
+
+def resolve(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The algorithm's name, and the arguments that it takes, checked and with their defaults."""
+    algorithm = _algorithm(given["algorithm"])
+    chosen = {"algorithm": algorithm, **_FEATURES, **_DEFAULTS[algorithm]}
+    for name, value in given.items():
+        if value is None or name in _FOR_ANY or name in _WITHOUT_EFFECT.get(algorithm, ()):
+            continue
+        if name in _LACKING:
+            raise ValueError(f"crf_torch has no {name}: {_LACKING[name]}; leave it out")
+        takers = [each for each in _DEFAULTS if name in (*_DEFAULTS[each], *_ignored_by(each))]
+        if name in chosen:
+            chosen[name] = _checked(name, value, algorithm)
+        elif takers:  # a subclass may have arguments of its own
+            raise ValueError(
+                f"the algorithm {algorithm} can't use {name}; leave it out, or use "
+                f"{' or '.join(takers)}"
+            )
+    return chosen
+
+
+def settings_of(chosen: Mapping[str, Any], random_state: Any) -> Settings:
+    algorithm, epochs = chosen["algorithm"], chosen["max_iterations"]
+    seed = _seed(random_state)
+    if algorithm == "lbfgs":
+        return Settings(optimizer="lbfgs", epochs=epochs, l1=chosen["c1"], l2=chosen["c2"])
+    if algorithm == "ap":
+        return Settings(optimizer="ap", epochs=epochs, seed=seed)
+    if algorithm == "pa":
+        same = {name: chosen[name] for name in ("pa_type", "error_sensitive", "averaging")}
+        return Settings(optimizer="pa", epochs=epochs, seed=seed, pa_c=chosen["c"], **same)
+    optimizer = "smd" if algorithm == "smd" else "sgd"
+    return Settings(
+        optimizer=optimizer, epochs=epochs, seed=seed, l2=chosen["c2"], schedule="inverse"
+    )
+
+
+def _ignored_by(algorithm: str) -> tuple[str, ...]:
+    return _WITHOUT_EFFECT.get(algorithm, ())
+
+
+def _algorithm(given: Any) -> str:
+    name = "lbfgs" if given is None else str(given).lower()
+    name = _LONG_NAMES.get(name, name)
+    if name not in _DEFAULTS:
+        raise ValueError(f"crf_torch has no algorithm {given!r}; use lbfgs, l2sgd, smd, ap or pa")
+    return name
+
+
+def _checked(name: str, value: Any, algorithm: str) -> Any:
+    kind, accepts, wanted = _RULES[name]
+    try:  # CRFsuite reads each as text, so "0.1" is a number there
+        number = float(value) if isinstance(value, Real | np.bool_ | str) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if (name, number, algorithm) == ("max_iterations", 0, "lbfgs"):
+        return None  # no limit, as in CRFsuite
+    if not accepts(number):
+        raise ValueError(f"{name} must be {wanted}, got {value!r}")
+    return kind(number)
+
+
+def _seed(random_state: Any) -> int:
+    """None is a fixed seed, so that a fit repeats."""
+    try:
+        generator = check_random_state(0 if random_state is None else random_state)
+    except ValueError:
+        raise ValueError(
+            "random_state must be None, a whole number from 0 to 2**32 - 1 or a "
+            f"numpy.random.RandomState, got {random_state!r}"
+        ) from None
+    return int(generator.randint(2**31 - 1))

@@ -1,0 +1,207 @@
+"""The estimator, with sklearn-crfsuite's arguments, methods and attributes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from crf_torch.data.files import FilePath
+from crf_torch.sklearn import arguments, storage
+from crf_torch.sklearn.fitting import fit_pipeline
+from crf_torch.sklearn.tagger import DictTagger
+from crf_torch.sklearn.training_log import TrainingLog
+from crf_torch.tagger.checks import usable_device
+from crf_torch.tagger.model_file import save_model
+
+
+class CRF(BaseEstimator):
+    """A linear-chain CRF over feature dicts, in place of `sklearn_crfsuite.CRF`.
+
+    X holds a list of tokens for each sequence, and y a list of labels. A token is a dict of
+    features or a list of strings. `algorithm` is "lbfgs", "l2sgd", "smd", "ap" or "pa", and None is
+    CRFsuite's default for each argument. docs/sklearn.md describes them all.
+
+    The attributes that end in an underscore are None until there is a model, from `fit` or from
+    `model_filename`.
+    """
+
+    __module__ = "crf_torch.sklearn"  # the name that pickles hold
+
+    training_log_: TrainingLog | None = None
+    _tagger: DictTagger | None = None
+    _opened_on: torch.device | str | None = None  # `device`, as it was when `_tagger` was made
+    _unopened: bytes | None = None  # an unpickled model, which waits for its first use
+
+    def __init__(
+        self,
+        algorithm: str | None = None,
+        min_freq: float | None = None,
+        all_possible_states: bool | None = None,
+        all_possible_transitions: bool | None = None,
+        c1: float | None = None,
+        c2: float | None = None,
+        max_iterations: int | None = None,
+        num_memories: int | None = None,
+        epsilon: float | None = None,
+        period: int | None = None,
+        delta: float | None = None,
+        linesearch: str | None = None,
+        max_linesearch: int | None = None,
+        calibration_eta: float | None = None,
+        calibration_rate: float | None = None,
+        calibration_samples: int | None = None,
+        calibration_candidates: int | None = None,
+        calibration_max_trials: int | None = None,
+        pa_type: int | None = None,
+        c: float | None = None,
+        error_sensitive: bool | None = None,
+        averaging: bool | None = None,
+        variance: float | None = None,
+        gamma: float | None = None,
+        verbose: bool = False,
+        model_filename: FilePath | None = None,
+        keep_tempfiles: bool = False,
+        trainer_cls: type | None = None,
+        *,
+        device: torch.device | str = "cpu",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.algorithm = algorithm
+        self.min_freq = min_freq
+        self.all_possible_states = all_possible_states
+        self.all_possible_transitions = all_possible_transitions
+        self.c1 = c1
+        self.c2 = c2
+        self.max_iterations = max_iterations
+        self.num_memories = num_memories
+        self.epsilon = epsilon
+        self.period = period
+        self.delta = delta
+        self.linesearch = linesearch
+        self.max_linesearch = max_linesearch
+        self.calibration_eta = calibration_eta
+        self.calibration_rate = calibration_rate
+        self.calibration_samples = calibration_samples
+        self.calibration_candidates = calibration_candidates
+        self.calibration_max_trials = calibration_max_trials
+        self.pa_type = pa_type
+        self.c = c
+        self.error_sensitive = error_sensitive
+        self.averaging = averaging
+        self.variance = variance
+        self.gamma = gamma
+        self.verbose = verbose
+        self.model_filename = model_filename
+        self.keep_tempfiles = keep_tempfiles
+        self.trainer_cls = trainer_cls
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, X_dev: Any = None, y_dev: Any = None) -> CRF:
+        """Trains a new model. X_dev is scored after each iteration, into `training_log_`."""
+        if (X_dev is None) != (y_dev is None):
+            raise ValueError("give both X_dev and y_dev, or neither")
+        chosen = arguments.resolve({name: getattr(self, name) for name in CRF._get_param_names()})
+        settings = arguments.settings_of(chosen, self.random_state)
+        device = usable_device(self.device)
+        if self.model_filename is not None:
+            storage.check_replaceable(self.model_filename)
+        dev = None if X_dev is None else (X_dev, y_dev)
+        pipeline, log = fit_pipeline((X, y), dev, chosen, settings, device, bool(self.verbose))
+        self._tagger, self._opened_on = DictTagger(pipeline, device), self.device
+        self._unopened, self.training_log_ = None, log
+        if self.model_filename is not None:
+            save_model(pipeline, self.model_filename)
+        return self
+
+    def predict(self, X: Any) -> NDArray[np.object_]:
+        """A list of labels for each sequence; a matrix if the sequences are of one length."""
+        return np.array(self._fitted()._tag_all(X), dtype=object)
+
+    def predict_single(self, xseq: Any) -> list[str]:
+        return self._fitted()._tag_one(xseq)
+
+    def predict_marginals(self, X: Any) -> NDArray[np.object_]:
+        """Shaped as by `predict`, with a dict of each label's probability for each token."""
+        return np.array(self._fitted()._marginals_of_all(X), dtype=object)
+
+    def predict_marginals_single(self, xseq: Any) -> list[dict[str, float]]:
+        return self._fitted()._marginals_of_all([xseq])[0]
+
+    def score(self, X: Any, y: Any) -> float:
+        """The share of the tokens that get their label. One that training lacked is a miss."""
+        return self._fitted()._accuracy(X, y)
+
+    @property
+    def tagger_(self) -> DictTagger | None:
+        """It has pycrfsuite.Tagger's labels, set, tag, marginal, probability and info."""
+        if self._tagger is not None and self._opened_on is self.device:
+            return self._tagger
+        if not self.__sklearn_is_fitted__():
+            return None
+        device, saved = usable_device(self.device), self._saved()
+        if saved is not None:
+            pipeline = storage.from_bytes(saved)
+        else:
+            assert self.model_filename is not None
+            pipeline = storage.read_model(self.model_filename)
+        self._tagger, self._opened_on = DictTagger(pipeline, device, saved), self.device
+        return self._tagger
+
+    @property
+    def classes_(self) -> list[str] | None:
+        """The labels, in the order in which training met them."""
+        return None if self.tagger_ is None else self.tagger_.labels()
+
+    @property
+    def size_(self) -> int | None:
+        """The bytes of the model's file."""
+        return None if self.tagger_ is None else len(self.tagger_._bytes())
+
+    @property
+    def num_attributes_(self) -> int | None:
+        return None if self.tagger_ is None else len(self.tagger_.info().attributes)
+
+    @property
+    def attributes_(self) -> list[str] | None:
+        """Those that have a weight other than 0."""
+        return None if self.tagger_ is None else list(self.tagger_.info().attributes)
+
+    @property
+    def state_features_(self) -> dict[tuple[str, str], float] | None:
+        """The weights other than 0, by (attribute, label)."""
+        return None if self.tagger_ is None else self.tagger_.info().state_features
+
+    @property
+    def transition_features_(self) -> dict[tuple[str, str], float] | None:
+        """The weights other than 0, by (from, to)."""
+        return None if self.tagger_ is None else self.tagger_.info().transitions
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return any(each is not None for each in (self._tagger, self._unopened, self.model_filename))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The arguments, the model's file and the log, in nothing but public types."""
+        live = ("_tagger", "_opened_on", "_unopened")
+        state = {name: value for name, value in vars(self).items() if name not in live}
+        log = self.training_log_
+        return state | {"_model_file": self._saved(), "training_log_": log and log.to_plain()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state, log = dict(state), state["training_log_"]
+        self._unopened = state.pop("_model_file")
+        vars(self).update(state, training_log_=log and TrainingLog.from_plain(log))
+
+    def _saved(self) -> bytes | None:
+        return self._unopened if self._tagger is None else self._tagger._bytes()
+
+    def _fitted(self) -> DictTagger:
+        tagger = self.tagger_
+        if tagger is None:
+            raise NotFittedError("this CRF has no model; call fit first, or give model_filename")
+        return tagger

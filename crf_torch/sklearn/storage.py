@@ -1,0 +1,58 @@
+"""The estimator's model as a file, and as the bytes of that file."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from crf_torch.data.files import FilePath
+from crf_torch.tagger.model_file import load_model, save_model
+from crf_torch.tagger.output import check_folder, check_output
+from crf_torch.tagger.pipeline import Pipeline
+
+_CPU = torch.device("cpu")
+
+
+def read_model(path: FilePath) -> Pipeline:
+    """Ours or CRFsuite's, on the CPU."""
+    if _is_crfsuite_model(path):
+        from crf_torch.interop import read_crfsuite_model
+
+        return read_crfsuite_model(path)
+    pipeline = load_model(path, _CPU)
+    if pipeline.template is not None:
+        raise ValueError(
+            f"{os.fspath(path)} makes its features from a template, and takes no feature dicts; "
+            "open it with crf_torch.Tagger.load"
+        )
+    return pipeline
+
+
+def check_replaceable(path: FilePath) -> None:
+    """Raises unless the file can be written, and is new or a model."""
+    if _is_crfsuite_model(path) and os.access(path, os.W_OK):
+        check_folder(path)
+    else:
+        check_output(path)
+
+
+def to_bytes(pipeline: Pipeline) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(pipeline, path := Path(folder, "model"))
+        return path.read_bytes()
+
+
+def from_bytes(saved: bytes) -> Pipeline:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "the pickled model")).write_bytes(saved)
+        return load_model(path, _CPU)
+
+
+def _is_crfsuite_model(path: FilePath) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"lCRF"

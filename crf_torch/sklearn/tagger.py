@@ -1,0 +1,181 @@
+"""A trained model that labels feature dicts. The estimator's `tagger_` is one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from crf_torch import _native
+from crf_torch.data.batch import SparseBatch
+from crf_torch.sklearn import storage
+from crf_torch.sklearn.features import EMPTY_NAME, each_list
+from crf_torch.sklearn.labels import numbered_as, read_labels
+from crf_torch.sklearn.walker import Finder, Packed
+from crf_torch.tagger.pipeline import Pipeline
+
+_SEQUENCES_A_PART = 512  # their entries and scores stay in the cache
+_SEQUENCES_A_GPU_PART = 8192
+
+
+class Info(NamedTuple):
+    """What python-crfsuite's `info` gives: names with their numbers as text, and the weights."""
+
+    header: dict[str, str]
+    labels: dict[str, str]
+    attributes: dict[str, str]
+    transitions: dict[tuple[str, str], float]
+    state_features: dict[tuple[str, str], float]
+
+
+class DictTagger:
+    """The methods without an underscore are pycrfsuite.Tagger's. Only `set` and `tag` keep state.
+
+    It moves the pipeline to `device`. `saved` is the pipeline's file, if that is at hand.
+    """
+
+    def __init__(self, pipeline: Pipeline, device: torch.device, saved: bytes | None = None):
+        self._pipeline, self._device, self._known_bytes = pipeline, device, saved
+        self._crf = crf = pipeline.crf.to(device).requires_grad_(False)
+        self._finder = Finder(pipeline.dictionary)
+        self._names = np.array(pipeline.labels, dtype=object)
+        self._current: Packed | None = None
+        self._current_marginals: NDArray[np.float32] | None = None
+        # The module's checks cost more than a sentence does, so the usual model goes round them.
+        self._kernels = None
+        if device.type == "cpu" and crf._pattern and not (crf._has_edges or crf.constraints):
+            sparse, chain = (_native.operators(name, device) for name in ("sparse", "chain"))
+            if sparse is not None and chain is not None:
+                self._kernels = sparse.pattern_sum.default, chain.viterbi.default
+                self._pattern = crf.weight_offsets, crf.weight_columns, crf.num_labels
+                self._weight, self._transitions = crf.weight.data, crf.transitions.data
+
+    def labels(self) -> list[str]:
+        return list(self._pipeline.labels)
+
+    def set(self, xseq: Any) -> None:
+        self._current, self._current_marginals = self._find_one(xseq), None
+
+    def tag(self, xseq: Any = None) -> list[str]:
+        if xseq is not None:
+            self.set(xseq)
+        return self._names[self._decode(self._sequence())].tolist()
+
+    def marginal(self, y: str, pos: int) -> float:
+        """The probability of label `y` at position `pos` of the sequence that was set."""
+        if self._current_marginals is None:
+            self._current_marginals = self._marginals(self._sequence())
+        if not 0 <= pos < len(self._current_marginals):
+            raise ValueError(f"position {pos} is outside the {len(self._current_marginals)} tokens")
+        return float(self._current_marginals[pos, self._number_of(y)])
+
+    def probability(self, yseq: Any) -> float:
+        """The probability of these labels for the sequence that was set."""
+        batch = SparseBatch(*self._sequence())
+        column = read_labels([yseq], batch.sequence_offsets.numpy())
+        tags = np.array(list(map(self._number_of, column.values)), np.int64)[column.numbers]
+        return float(
+            self._crf(batch.to(self._device), torch.from_numpy(tags).to(self._device)).exp()
+        )
+
+    def info(self) -> Info:
+        return self._info
+
+    def _tag_one(self, xseq: Any) -> list[str]:
+        return self._names[self._decode(self._find_one(xseq))].tolist()
+
+    def _tag_all(self, X: Any) -> list[list[str]]:
+        rows: list[list[str]] = []
+        for part in self._parts(X):
+            rows += _split(self._names[self._decode(part)].tolist(), part)
+        return rows
+
+    def _marginals_of_all(self, X: Any) -> list[list[dict[str, float]]]:
+        labels, rows = self._pipeline.labels, []
+        for part in self._parts(X):
+            tokens = self._marginals(part).tolist()
+            rows += _split([dict(zip(labels, token, strict=False)) for token in tokens], part)
+        return rows
+
+    def _accuracy(self, X: Any, y: Any) -> float:
+        decoded = [(self._decode(part), np.diff(part[2].numpy())) for part in self._parts(X)]
+        lengths = np.concatenate([[0], *(lengths for _, lengths in decoded)])
+        column = read_labels(y, lengths.cumsum())
+        if len(column.numbers) == 0:
+            raise ValueError("X has no tokens to score")
+        predicted = np.concatenate([tags for tags, _ in decoded])
+        return float((predicted == numbered_as(column, self._pipeline.labels)).mean())
+
+    def _bytes(self) -> bytes:
+        if self._known_bytes is None:
+            self._known_bytes = storage.to_bytes(self._pipeline)
+        return self._known_bytes
+
+    @cached_property
+    def _info(self) -> Info:
+        crf, labels = self._crf, self._pipeline.labels
+        names = ["" if name == EMPTY_NAME else name for name in self._pipeline.dictionary.tolist()]
+        weights, transitions = crf.weight.cpu().flatten(), crf.transitions.cpu()
+        places = weights.nonzero()[:, 0]
+        if (pattern := crf._pattern) is None:
+            rows, columns = places // len(labels), places % len(labels)
+        else:
+            rows = torch.searchsorted(pattern.offsets.cpu(), places, right=True) - 1
+            columns = pattern.columns.cpu()[places]
+        entries = zip(rows.tolist(), columns.tolist(), weights[places].tolist(), strict=True)
+        pairs = zip(
+            transitions.nonzero().tolist(), transitions[transitions != 0].tolist(), strict=True
+        )
+        attributes = [names[row] for row in rows.unique().tolist()]
+        counts = {"size": self._bytes(), "num_labels": labels, "num_attrs": attributes}
+        return Info(
+            {name: str(len(counted)) for name, counted in counts.items()},
+            {label: str(number) for number, label in enumerate(labels)},
+            {name: str(number) for number, name in enumerate(attributes)},
+            {(labels[before], labels[after]): weight for (before, after), weight in pairs},
+            {(names[row], labels[j]): weight for row, j, weight in entries if j < len(labels)},
+        )
+
+    def _find_one(self, xseq: Any) -> Packed:
+        lists = iter((xseq,)) if type(xseq) is list else each_list([xseq], "X", "tokens")
+        return self._finder.find(lists, "X")
+
+    def _parts(self, X: Any) -> Iterator[Packed]:
+        sequences, first = each_list(X, "X", "tokens"), 0
+        size = _SEQUENCES_A_PART if self._device.type == "cpu" else _SEQUENCES_A_GPU_PART
+        while True:
+            part = self._finder.find(islice(sequences, size), "X", first)
+            if len(part[2]) == 1:
+                return
+            yield part
+            first += size
+
+    def _decode(self, packed: Packed) -> NDArray[np.int64]:
+        if self._kernels is None:
+            return self._crf.viterbi(SparseBatch(*packed).to(self._device)).tags.cpu().numpy()
+        pattern_sum, viterbi = self._kernels
+        attributes, token_offsets, offsets, values = packed
+        scores = pattern_sum(self._weight, None, attributes, token_offsets, values, *self._pattern)
+        return viterbi(scores[0], self._transitions, None, None, None, offsets, False)[0].numpy()
+
+    def _marginals(self, packed: Packed) -> NDArray[np.float32]:
+        return self._crf.marginals(SparseBatch(*packed).to(self._device)).cpu().numpy()
+
+    def _sequence(self) -> Packed:
+        if self._current is None:
+            raise ValueError("the tagger has no sequence; give one to set or tag first")
+        return self._current
+
+    def _number_of(self, label: str) -> int:
+        if label not in self._pipeline.labels:
+            raise ValueError(f"the model has no label {label!r}")
+        return self._pipeline.labels.index(label)
+
+
+def _split(items: list[Any], part: Packed) -> list[list[Any]]:
+    return [items[begin:end] for begin, end in pairwise(part[2].tolist())]
