@@ -13,9 +13,11 @@ from sklearn.utils import check_random_state
 from crf_torch.training.settings import Settings
 
 _FEATURES = {"min_freq": 0.0, "all_possible_states": False, "all_possible_transitions": False}
-_STEPS = {"c2": 1.0, "max_iterations": 1000, "period": 10, "delta": 1e-6}
+_EPOCHS = {"c2": 1.0, "max_iterations": 50}  # over which the rate falls linearly to 0
+# Whoever gives l2sgd a period or a delta gets CRFsuite's 1/t rate, and its rule for stopping.
+_UNTIL_LEVEL = {"max_iterations": 1000, "period": 10, "delta": 1e-6}
 _MISTAKES = {"max_iterations": 100, "epsilon": 0.0}
-# CRFsuite's defaults.
+# CRFsuite's defaults, but for the number of epochs.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "lbfgs": {
         "c1": 0.0,
@@ -26,8 +28,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "period": 10,
         "delta": 1e-5,
     },
-    "l2sgd": _STEPS,
-    "smd": _STEPS,
+    "l2sgd": _EPOCHS,
+    "smd": _EPOCHS,
     "ap": _MISTAKES,
     "pa": _MISTAKES | {"pa_type": 1, "c": 1.0, "error_sensitive": True, "averaging": True},
 }
@@ -75,19 +77,19 @@ def resolve(given: Mapping[str, Any]) -> dict[str, Any]:
     """The algorithm's name, and the arguments that it takes, checked and with their defaults."""
     algorithm = _algorithm(given["algorithm"])
     chosen = {"algorithm": algorithm, **_FEATURES, **_DEFAULTS[algorithm]}
+    if algorithm == "l2sgd" and (given["period"] is not None or given["delta"] is not None):
+        chosen |= _UNTIL_LEVEL
     for name, value in given.items():
         if value is None or name in _FOR_ANY or name in _WITHOUT_EFFECT.get(algorithm, ()):
             continue
         if name in _LACKING:
             raise ValueError(f"crf_torch has no {name}: {_LACKING[name]}; leave it out")
-        takers = [each for each in _DEFAULTS if name in (*_DEFAULTS[each], *_ignored_by(each))]
-        if name in chosen:
-            chosen[name] = _checked(name, value, algorithm)
-        elif takers:  # a subclass may have arguments of its own
+        if name not in chosen:
+            takers = " or ".join(each for each in _DEFAULTS if _takes(each, name))
             raise ValueError(
-                f"the algorithm {algorithm} can't use {name}; leave it out, or use "
-                f"{' or '.join(takers)}"
+                f"the algorithm {algorithm} can't use {name}; leave it out, or use {takers}"
             )
+        chosen[name] = _checked(name, value, algorithm)
     return chosen
 
 
@@ -102,13 +104,15 @@ def settings_of(chosen: Mapping[str, Any], random_state: Any) -> Settings:
         same = {name: chosen[name] for name in ("pa_type", "error_sensitive", "averaging")}
         return Settings(optimizer="pa", epochs=epochs, seed=seed, pa_c=chosen["c"], **same)
     optimizer = "smd" if algorithm == "smd" else "sgd"
+    schedule = "inverse" if "period" in chosen else "linear"
     return Settings(
-        optimizer=optimizer, epochs=epochs, seed=seed, l2=chosen["c2"], schedule="inverse"
+        optimizer=optimizer, epochs=epochs, seed=seed, l2=chosen["c2"], schedule=schedule
     )
 
 
-def _ignored_by(algorithm: str) -> tuple[str, ...]:
-    return _WITHOUT_EFFECT.get(algorithm, ())
+def _takes(algorithm: str, name: str) -> bool:
+    names = (*_DEFAULTS[algorithm], *_WITHOUT_EFFECT.get(algorithm, ()))
+    return name in names or (algorithm == "l2sgd" and name in _UNTIL_LEVEL)
 
 
 def _algorithm(given: Any) -> str:

@@ -110,13 +110,13 @@ def _has_converged(
     iterations: list[dict[str, Any]], chosen: Mapping[str, Any], sequences: int
 ) -> bool:
     last = iterations[-1]
-    if "period" not in chosen:
+    if chosen["algorithm"] in ("ap", "pa"):
         return last["loss"] / sequences < chosen["epsilon"]
     if "epsilon" in chosen and last["error_norm"] <= chosen["epsilon"] * max(
         1, last["feature_norm"]
     ):
         return True
-    if not 0 < chosen["period"] < len(iterations):
+    if not 0 < chosen.get("period", 0) < len(iterations):
         return False
     gain = iterations[-1 - chosen["period"]]["loss"] - last["loss"]
     return gain < chosen["delta"] * last["loss"]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from crf_torch import _native
 from crf_torch.data.batch import SparseBatch
+from crf_torch.models import SparseCRF
 from crf_torch.sklearn import storage
 from crf_torch.sklearn.features import EMPTY_NAME, each_list
 from crf_torch.sklearn.labels import numbered_as, read_labels
@@ -21,6 +21,8 @@ from crf_torch.tagger.pipeline import Pipeline
 
 _SEQUENCES_A_PART = 512  # their entries and scores stay in the cache
 _SEQUENCES_A_GPU_PART = 8192
+_LARGEST_TABLE = 2**24  # weights, most of them 0
+_MOST_LABELS_AT_ONCE = 64  # the walker's library has only the narrowest vectors
 
 
 class Info(NamedTuple):
@@ -46,14 +48,11 @@ class DictTagger:
         self._names = np.array(pipeline.labels, dtype=object)
         self._current: Packed | None = None
         self._current_marginals: NDArray[np.float32] | None = None
-        # The module's checks cost more than a sentence does, so the usual model goes round them.
-        self._kernels = None
-        if device.type == "cpu" and crf._pattern and not (crf._has_edges or crf.constraints):
-            sparse, chain = (_native.operators(name, device) for name in ("sparse", "chain"))
-            if sparse is not None and chain is not None:
-                self._kernels = sparse.pattern_sum.default, chain.viterbi.default
-                self._pattern = crf.weight_offsets, crf.weight_columns, crf.num_labels
-                self._weight, self._transitions = crf.weight.data, crf.transitions.data
+        self._table = _as_table(crf) if device.type == "cpu" else None
+        self._tag_at_once = None
+        if self._table is not None and crf.num_labels <= _MOST_LABELS_AT_ONCE:
+            weights = self._table.weight.data, self._table.transitions.data
+            self._tag_at_once = self._finder.tagging(*weights, pipeline.labels)
 
     def labels(self) -> list[str]:
         return list(self._pipeline.labels)
@@ -87,6 +86,8 @@ class DictTagger:
         return self._info
 
     def _tag_one(self, xseq: Any) -> list[str]:
+        if self._tag_at_once is not None and type(xseq) is list:
+            return self._tag_at_once(xseq)
         return self._names[self._decode(self._find_one(xseq))].tolist()
 
     def _tag_all(self, X: Any) -> list[list[str]]:
@@ -156,15 +157,12 @@ class DictTagger:
             first += size
 
     def _decode(self, packed: Packed) -> NDArray[np.int64]:
-        if self._kernels is None:
-            return self._crf.viterbi(SparseBatch(*packed).to(self._device)).tags.cpu().numpy()
-        pattern_sum, viterbi = self._kernels
-        attributes, token_offsets, offsets, values = packed
-        scores = pattern_sum(self._weight, None, attributes, token_offsets, values, *self._pattern)
-        return viterbi(scores[0], self._transitions, None, None, None, offsets, False)[0].numpy()
+        batch = SparseBatch(*packed).to(self._device)
+        return (self._table or self._crf).viterbi(batch).tags.cpu().numpy()
 
     def _marginals(self, packed: Packed) -> NDArray[np.float32]:
-        return self._crf.marginals(SparseBatch(*packed).to(self._device)).cpu().numpy()
+        batch = SparseBatch(*packed).to(self._device)
+        return (self._table or self._crf).marginals(batch).cpu().numpy()
 
     def _sequence(self) -> Packed:
         if self._current is None:
@@ -175,6 +173,22 @@ class DictTagger:
         if label not in self._pipeline.labels:
             raise ValueError(f"the model has no label {label!r}")
         return self._pipeline.labels.index(label)
+
+
+def _as_table(crf: SparseCRF) -> SparseCRF | None:
+    """The same model with a weight for each attribute and label, whose rows are quicker to add."""
+    attributes, labels, pattern = crf.num_attributes, crf.num_labels, crf._pattern
+    if crf._has_edges or crf.constraints is not None:
+        return None
+    if pattern is None:
+        return crf
+    if attributes * labels > _LARGEST_TABLE:
+        return None
+    with crf.weight.device:
+        table = SparseCRF(attributes, labels).float().requires_grad_(False)
+    table.weight[torch.repeat_interleave(pattern.offsets.diff()), pattern.columns] = crf.weight
+    table.transitions.copy_(crf.transitions)
+    return table
 
 
 def _split(items: list[Any], part: Packed) -> list[list[Any]]:

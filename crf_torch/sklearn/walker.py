@@ -6,7 +6,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,13 +25,35 @@ _NUMBER_TYPES = frozenset({int, *(np.dtype(code).type for code in "?bBhHiIlLqQef
 _IS_WALKABLE = sys.implementation.name == "cpython" and object.__basicsize__ == 16
 
 
+class _Model(ctypes.Structure):
+    """`Model` of csrc/text/features.cpp."""
+
+    _fields_ = (
+        ("number_types", ctypes.py_object),
+        ("array_type", ctypes.py_object),
+        ("dictionary", ctypes.c_size_t * 6),  # three addresses, then three lengths
+        ("weights", ctypes.c_void_p),
+        ("transitions", ctypes.c_void_p),
+        ("labels", ctypes.py_object),
+    )
+
+
+class _Walker(NamedTuple):
+    """Each takes an iterator of lists, a `_spell_in_utf8` and the address of a `_Model`."""
+
+    collect: Callable[..., tuple[bytearray, ...]]
+    find: Callable[..., tuple[bytearray, ...]]
+    tag: Callable[..., list[str]]
+
+
 def collect(rows: Any, name: str) -> tuple[SparseBatch, Dictionary]:
     """Every attribute of X, numbered in the order of first appearance."""
     sequences = features.each_list(rows, name, "tokens")
-    walk = _native_walk(_native.operators("text", "cpu"))
-    if walk is None:
+    walker = _walker(_native.operators("text", "cpu"))
+    if walker is None:
         return features.collect(sequences, partial(features.spell, name, 0))
-    arrays = walk(sequences, partial(_spell_in_utf8, name, 0), _NUMBER_TYPES, np.ndarray, None)
+    model = _Model(_NUMBER_TYPES, np.ndarray)
+    arrays = walker.collect(sequences, partial(_spell_in_utf8, name, 0), ctypes.addressof(model))
     names = Dictionary(_tensor(arrays[4], torch.uint8), _tensor(arrays[5], torch.int64))
     return SparseBatch(*_packed(arrays)), names
 
@@ -42,30 +64,45 @@ class Finder:
     def __init__(self, dictionary: Dictionary) -> None:
         self._dictionary = dictionary
         operators = _native.operators("text", "cpu")
-        self._walk = _native_walk(operators)
-        if self._walk is not None:
-            table = dictionary.hash_table(operators)
-            # Copies: `share_memory_` would move a tensor's elements from under their address.
-            self._arrays = [each.clone() for each in (dictionary.data, dictionary.offsets, table)]
-            fields = [*map(Tensor.data_ptr, self._arrays), *map(len, self._arrays)]
-            self._known = (ctypes.c_size_t * len(fields))(*fields)
+        self._walker = _walker(operators)
+        if self._walker is not None:
+            self._arrays = [dictionary.data, dictionary.offsets, dictionary.hash_table(operators)]
+            fields = (*map(Tensor.data_ptr, self._arrays), *map(len, self._arrays))
+            self._model = _Model(_NUMBER_TYPES, np.ndarray, fields)
 
     def find(self, sequences: Iterator[list[Any]], name: str, first: int = 0) -> Packed:
         """`first` is the number of the first sequence, for messages."""
-        if self._walk is None:
+        if self._walker is None:
             spell = partial(features.spell, name, first)
             batch = features.find(sequences, spell, self._dictionary)
             return batch.attributes, batch.token_offsets, batch.sequence_offsets, batch.values
         in_utf8 = partial(_spell_in_utf8, name, first)
-        return _packed(self._walk(sequences, in_utf8, _NUMBER_TYPES, np.ndarray, self._known))
+        return _packed(self._walker.find(sequences, in_utf8, ctypes.addressof(self._model)))
+
+    def tagging(
+        self, table: Tensor, transitions: Tensor, labels: list[str]
+    ) -> Callable[[list[Any]], list[str]] | None:
+        """A function that labels a sequence in one native call, if there is a native walker.
+
+        The weights are float32 on the CPU: [attributes, labels] and [from, to].
+        """
+        if self._walker is None:
+            return None
+        assert table.shape == (len(self._dictionary), len(labels))
+        weights = table.contiguous(), transitions.contiguous()
+        addresses = map(Tensor.data_ptr, weights)
+        model = _Model(_NUMBER_TYPES, np.ndarray, self._model.dictionary, *addresses, list(labels))
+        model.owners = weights, self._arrays
+        tag, spell = self._walker.tag, partial(_spell_in_utf8, "X", 0)
+        return lambda tokens: tag(iter((tokens,)), spell, ctypes.addressof(model))
 
 
 @cache
-def _native_walk(operators: _native.Operators | None) -> Callable[..., Any] | None:
-    """`walk` of csrc/text/features.cpp."""
-    address = operators.walker_address() if operators is not None and _IS_WALKABLE else 0
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.py_object] * 4, ctypes.c_void_p)
-    return signature(address) if address else None
+def _walker(operators: _native.Operators | None) -> _Walker | None:
+    if operators is None or not _IS_WALKABLE or not all(found := operators.walker_addresses()):
+        return None
+    signature = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3, ctypes.c_void_p)
+    return _Walker(*map(signature, found))
 
 
 def _spell_in_utf8(*arguments: Any) -> list[tuple[bytes, float]]:

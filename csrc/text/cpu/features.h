@@ -10,6 +10,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "core/simd.h"
 #include "text/cpu/python.h"
 #include "text/cpu/strings.h"
 
@@ -20,6 +21,8 @@ struct Features {
   std::vector<int32_t> attributes;
   std::vector<float> values;
   std::vector<int64_t> token_offsets{0}, sequence_offsets{0};
+
+  void resize(size_t entries) { attributes.resize(entries), values.resize(entries); }
 
   // Unknown attributes and values of 0 add nothing to a score.
   void drop_idle_entries() {
@@ -32,8 +35,7 @@ struct Features {
       }
       end = kept;
     }
-    attributes.resize(kept);
-    values.resize(kept);
+    resize(kept);
   }
 };
 
@@ -49,15 +51,20 @@ class Walker {
   static constexpr bool kGrows = std::is_same_v<Dictionary, GrowingDictionary>;
 
  public:
-  Walker(Dictionary& dictionary, Reading reading) : dictionary_(dictionary), reading_(reading) {}
+  Walker(Dictionary& dictionary, Reading reading) : dictionary_(dictionary), reading_(reading) {
+    // Room for a sentence, which would otherwise spend much of its time on growing them.
+    found_.attributes.reserve(250), found_.values.reserve(250), found_.token_offsets.reserve(64);
+    names_.resize(1000);
+  }
 
   // `sequences` is an iterator of lists.
   Features walk(Object* sequences) && {
     while (const Reference sequence{PyIter_Next(sequences)}) {
-      for (Size t = 0; t < PyList_Size(sequence); ++t) {
+      for (Size t = 0, size; t < (size = PyList_Size(sequence)); ++t) {
+        if (t + 2 < size) __builtin_prefetch(PyList_GetItem(sequence, t + 2));
+        if (t + 1 < size) prefetch_pairs(PyList_GetItem(sequence, t + 1));
         add_token(Reference::to(PyList_GetItem(sequence, t)), t);
-        found_.token_offsets.push_back(std::ssize(found_.values));
-        if (waiting_.size() >= kMostWaiting) look_up();
+        found_.token_offsets.push_back(entries());
       }
       if (PyErr_Occurred()) throw Raised{};
       found_.sequence_offsets.push_back(std::ssize(found_.token_offsets) - 1);
@@ -69,21 +76,28 @@ class Walker {
 
  private:
   static constexpr size_t kMostWaiting = 96;
-  static constexpr int kDeepest = 8;
+  static constexpr int kDeepest = 8, kPairsARun = 32;
 
   // A name in `names_` whose number isn't known yet.
   struct Waiting {
     size_t begin, end;
     uint32_t hash;
+    float value;
   };
 
+  // Only a hint: where a dict keeps the address of its pairs is no part of the stable ABI.
+  static void prefetch_pairs(const Object* token) {
+    if (token->type != PyDict_Type) return;
+    const uintptr_t pairs = reinterpret_cast<const uintptr_t*>(token)[4];
+    for (int at = 0; at < 320; at += 64) __builtin_prefetch(reinterpret_cast<void*>(pairs + at));
+  }
+
   void add_token(Object* token, Size position) {
-    const size_t entries = found_.values.size();
+    const size_t before = entries();
     if (add_collection(token, {}, 0)) return;
     PyErr_Clear();
     look_up();
-    found_.attributes.resize(entries);
-    found_.values.resize(entries);
+    found_.resize(before);
     const Size sequence = std::ssize(found_.sequence_offsets) - 1;
     const Reference pairs(PyObject_CallFunction(reading_.spell, "Onn", token, sequence, position));
     for (Size n = 0; n < PyList_Size(pairs); ++n) {
@@ -91,22 +105,18 @@ class Walker {
       char* name;
       Size size;
       if (PyBytes_AsStringAndSize(PyTuple_GetItem(pair, 0), &name, &size)) throw Raised{};
-      add(PyFloat_AsDouble(PyTuple_GetItem(pair, 1)), std::string_view(name, size));
+      add(PyFloat_AsDouble(PyTuple_GetItem(pair, 1)), {}, std::string_view(name, size));
     }
   }
 
-  // This and the next four give false for what they leave to the reference.
+  // Each add_ function that gives false leaves its token to the reference.
   bool add_collection(Object* collection, std::string_view prefix, int depth) {
     Object* const type = collection->type;
     if (type == PyDict_Type || PyType_GetFlags(type) & kDictSubclass) {
-      Object *key, *value;
-      for (Size at = 0; PyDict_Next(collection, &at, &key, &value);) {
-        std::string_view name;
-        if (!read_name(key, name) || !add_value(prefix, name, value, depth)) return false;
-      }
-      return true;
+      return add_dict(collection, prefix, depth);
     }
     if (type != PyList_Type && type != PyTuple_Type && type != PySet_Type) return false;
+    ++iterators_;
     const Reference items(PyObject_GetIter(collection));
     while (const Reference item{PyIter_Next(items)}) {
       std::string_view name;
@@ -116,16 +126,51 @@ class Walker {
     return true;
   }
 
-  bool add_value(std::string_view prefix, std::string_view name, Object* value, int depth) {
+  // Values lie all over memory, so a run of them is asked for before the first is read.
+  bool add_dict(Object* dict, std::string_view prefix, int depth) {
+    struct {
+      Object *key, *value;
+      Size next;
+    } pairs[kPairsARun];
+    for (Size at = 0;;) {
+      int count = 0;
+      for (; count < kPairsARun; ++count) {
+        if (!PyDict_Next(dict, &at, &pairs[count].key, &pairs[count].value)) break;
+        pairs[count].next = at;
+        __builtin_prefetch(pairs[count].value);
+        __builtin_prefetch(reinterpret_cast<const char*>(pairs[count].value) + 48);  // a str's text
+      }
+      bool is_last_run = count < kPairsARun;
+      for (const auto& [key, value, next] : std::span(pairs, count)) {
+        if (!kGrows && value == _Py_FalseStruct && key->type == PyUnicode_Type) continue;
+        const uint64_t iterators = iterators_;
+        std::string_view name;
+        if (!read_name(key, name) || !add_value(prefix, name, value, depth)) return false;
+        if (iterators_ == iterators) continue;
+        // Making an iterator can start the collector, whose finalizers may free the later pairs.
+        at = next, is_last_run = false;
+        break;
+      }
+      if (is_last_run) return true;
+    }
+  }
+
+  CRF_INLINE bool add_value(std::string_view prefix, std::string_view name, Object* value,
+                            int depth) {
     if (value == _Py_FalseStruct || value == _Py_TrueStruct) {
-      if (kGrows || value == _Py_TrueStruct) add(value == _Py_TrueStruct, prefix, name);
+      add(value == _Py_TrueStruct, prefix, name);
       return true;
     }
     if (value->type == PyFloat_Type) return add_number(prefix, name, value);
     if (std::string_view text; read_text(value, text)) {
-      add(1, prefix, name, std::string_view(":"), text);
+      add(1, prefix, name, &text);
       return true;
     }
+    return add_rarer_value(prefix, name, value, depth);
+  }
+
+  __attribute__((noinline)) bool add_rarer_value(std::string_view prefix, std::string_view name,
+                                                 Object* value, int depth) {
     if (PyErr_Occurred()) return false;
     if (PySet_Contains(reading_.number_types, value->type) == 1) {
       return add_number(prefix, name, value);
@@ -169,11 +214,13 @@ class Walker {
       numbers.push_back(dictionary_.number(name, hash_of(name)));
     }
     found_.attributes.insert(found_.attributes.end(), numbers.begin(), numbers.begin() + size);
+    found_.values.resize(found_.attributes.size());
+    const std::span values = std::span(found_.values).last(size);
     for (Size n = 0; n < Size(size); ++n) {
       Element element;
       std::memcpy(&element, view.data + n * view.strides[0], sizeof(Element));
       if (!(std::abs(double(element)) <= FLT_MAX)) return false;
-      found_.values.push_back(double(element));
+      values[n] = double(element);
     }
     return true;
   }
@@ -191,32 +238,55 @@ class Walker {
     return read_text(object, name) && !name.empty();
   }
 
-  // An entry whose name is these pieces.
-  template <class... Pieces>
-  void add(float value, Pieces... pieces) {
-    const size_t begin = used_, end = begin + (pieces.size() + ...);
-    if (end > names_.size()) names_.resize(2 * end);
-    char* next = names_.data() + begin;
-    ((next = std::ranges::copy(pieces, next).out), ...);
-    waiting_.push_back({begin, end, 0});
-    found_.values.push_back(value);
+  // An entry named prefix + name, with a colon and `text` if there is one.
+  CRF_INLINE void add(float value, std::string_view prefix, std::string_view name,
+                      const std::string_view* text = nullptr) {
+    const size_t end = used_ + prefix.size() + name.size() + (text ? 1 + text->size() : 0);
+    if (end > names_.size()) [[unlikely]] {
+      names_.resize(2 * end);
+    }
+    char* next = names_.data() + used_;
+    if (!prefix.empty()) next = copy(prefix, next);
+    next = copy(name, next);
+    if (text) *next = ':', copy(*text, next + 1);
+    waiting_[waiting_count_++] = {used_, end, 0, value};
     used_ = end;
+    if (waiting_count_ == kMostWaiting) look_up();
   }
 
+  // Most pieces are a few bytes, which two overlapping moves copy sooner than a call does.
+  CRF_INLINE static char* copy(std::string_view piece, char* to) {
+    const char* const from = piece.data();
+    const size_t size = piece.size();
+    if (size > 8) {
+      std::memcpy(to, from, size);
+    } else if (size >= 4) {
+      std::memcpy(to, from, 4), std::memcpy(to + size - 4, from + size - 4, 4);
+    } else if (size > 0) {
+      to[0] = from[0], to[size / 2] = from[size / 2], to[size - 1] = from[size - 1];
+    }
+    return to + size;
+  }
+
+  size_t entries() const { return found_.values.size() + waiting_count_; }
+
   // In three passes, so that the loads of many names overlap.
-  void look_up() {
+  __attribute__((noinline)) void look_up() {
     const auto name = [&](const Waiting& each) {
       return std::string_view(names_.data() + each.begin, each.end - each.begin);
     };
-    for (Waiting& each : waiting_) {
+    size_t entry = found_.values.size();
+    found_.resize(entries());
+    const std::span waiting(waiting_, std::exchange(waiting_count_, 0));
+    for (Waiting& each : waiting) {
       each.hash = hash_of(name(each));
       __builtin_prefetch(&home_slot(dictionary_.table(), each.hash));
     }
-    for (const Waiting& each : waiting_) prefetch_candidate(dictionary_, each.hash);
-    for (const Waiting& each : waiting_) {
-      found_.attributes.push_back(dictionary_.number(name(each), each.hash));
+    for (const Waiting& each : waiting) prefetch_candidate(dictionary_, each.hash);
+    for (const Waiting& each : waiting) {
+      found_.attributes[entry] = dictionary_.number(name(each), each.hash);
+      found_.values[entry++] = each.value;
     }
-    waiting_.clear();
     used_ = 0;
   }
 
@@ -225,7 +295,9 @@ class Walker {
   Features found_;
   std::vector<char> names_;
   size_t used_ = 0;
-  std::vector<Waiting> waiting_;
+  uint64_t iterators_ = 0;  // made so far
+  Waiting waiting_[kMostWaiting];
+  size_t waiting_count_ = 0;
   std::unordered_map<std::string, std::vector<int32_t>> vectors_;  // each prefix's numbers
 };
 

@@ -34,13 +34,13 @@ inline constexpr unsigned long kStrSubclass = 1ul << 28, kDictSubclass = 1ul << 
 inline bool is_complete = true;  // whether the process has every name below
 
 template <class Type>
-Type* find(const char* name) {
+Type* symbol(const char* name) {
   void* const address = dlsym(RTLD_DEFAULT, name);
   is_complete = is_complete && address;
   return reinterpret_cast<Type*>(address);
 }
 
-#define CRF_PYTHON(name, ...) inline const auto name = find<__VA_ARGS__>(#name)
+#define CRF_PYTHON(name, ...) inline const auto name = symbol<__VA_ARGS__>(#name)
 CRF_PYTHON(PyDict_Type, Object);
 CRF_PYTHON(PyFloat_Type, Object);
 CRF_PYTHON(PyList_Type, Object);
@@ -58,9 +58,13 @@ CRF_PYTHON(PyErr_Clear, void());
 CRF_PYTHON(PyErr_NoMemory, Object*());
 CRF_PYTHON(PyErr_Occurred, Object*());
 CRF_PYTHON(PyErr_SetString, void(Object*, const char*));
+CRF_PYTHON(PyEval_RestoreThread, void(void*));
+CRF_PYTHON(PyEval_SaveThread, void*());
 CRF_PYTHON(PyFloat_AsDouble, double(Object*));
 CRF_PYTHON(PyIter_Next, Object*(Object*));
 CRF_PYTHON(PyList_GetItem, Object*(Object*, Size));
+CRF_PYTHON(PyList_New, Object*(Size));
+CRF_PYTHON(PyList_SetItem, int(Object*, Size, Object*));
 CRF_PYTHON(PyList_Size, Size(Object*));
 CRF_PYTHON(PyObject_CallFunction, Object*(Object*, const char*, ...));
 CRF_PYTHON(PyObject_GetBuffer, int(Object*, View*, int));
@@ -95,6 +99,12 @@ class Reference {
 
  private:
   Object* const object_;
+};
+
+struct WithoutGil {
+  // At the interpreter's exit, taking the GIL back may end the thread by unwinding it.
+  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(thread); }
+  void* const thread = PyEval_SaveThread();
 };
 
 }  // namespace crf::text::python
