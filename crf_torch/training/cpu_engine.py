@@ -8,14 +8,34 @@ import torch
 from torch import Tensor
 
 from crf_torch._native import Operators
+from crf_torch.data.batch import SparseBatch
 from crf_torch.training.engine import Sgd, Smd, State, Task, Weights
-from crf_torch.training.layout import end_scores, live_tokens
+from crf_torch.training.layout import end_scores, live_tokens, weighted
 
 # The planes of csrc/training/cpu/engine.h.
 _WEIGHTS, _TRACES, _GRADIENTS, _GAINS = 0, 1, 2, 4
 _STATE_PLANES = (_WEIGHTS, _GAINS, _TRACES)
 # The scores of a run of sequences should stay in the cache until their gradients are spread.
 _MOST_TOKENS_A_RUN, _MOST_SCORES_A_RUN = 4096, 2**23
+
+
+def task_arguments(
+    task: Task, weights: Weights, corpus: SparseBatch, labels: Tensor
+) -> tuple[Tensor | None, ...]:
+    """What an operator that makes an engine takes first. The last two are from `live_tokens`."""
+    weight, pattern = weights.weight, task.pattern
+    return (
+        weight,
+        *((None, None) if pattern is None else (pattern.offsets, pattern.columns)),
+        task.transition_mask | (weights.transitions != 0),
+        end_scores(task, weight),
+        corpus.attributes,
+        corpus.token_offsets,
+        None if corpus.values is None else corpus.values.to(weight.dtype),
+        corpus.sequence_offsets,
+        labels,
+        None if task.sequence_weights is None else task.sequence_weights.to(weight.dtype),
+    )
 
 
 class CpuEngine:
@@ -25,7 +45,7 @@ class CpuEngine:
         weight, transitions = (each.detach() for each in state.weights)
         corpus, labels = live_tokens(task)
         self._operators, self._free = operators, task.transition_mask
-        self._sequences = corpus.num_sequences
+        self._sequences, self._sequence_weights = corpus.num_sequences, task.sequence_weights
         pattern = task.pattern
         scores_a_token = pattern.width if pattern and pattern.has_edges else len(transitions)
         tokens_a_run = min(_MOST_TOKENS_A_RUN, _MOST_SCORES_A_RUN // scores_a_token)
@@ -35,15 +55,7 @@ class CpuEngine:
         if isinstance(method, Sgd):
             shares = method.row_shares.to(weight), method.transition_shares.to(weight) * self._free
         self._number = operators.make_engine.default(
-            weight,
-            *((None, None) if pattern is None else (pattern.offsets, pattern.columns)),
-            self._free | (transitions != 0),
-            end_scores(task, weight),
-            corpus.attributes,
-            corpus.token_offsets,
-            None if corpus.values is None else corpus.values.to(weight.dtype),
-            corpus.sequence_offsets,
-            labels,
+            *task_arguments(task, Weights(weight, transitions), corpus, labels),
             *shares,
             *(method if isinstance(method, Smd) else (None, 0.0)),
         )
@@ -67,13 +79,14 @@ class CpuEngine:
 
     def steps(self, order: Tensor, batch_size: int, schedule: Tensor) -> Tensor:
         likelihoods = self._operators.run.default(self._number, order, batch_size, schedule)
-        return likelihoods.float()
+        return weighted(likelihoods, self._sequence_weights, order).float()
 
     @torch.no_grad()
     def gradient(self, weights: Weights, out: Weights) -> Tensor:
         self._operators.load.default(self._number, _WEIGHTS, *weights)
         order = torch.arange(self._sequences, device="cpu")
         likelihoods = self._operators.run.default(self._number, order, self._sequences_a_run, None)
+        likelihoods = weighted(likelihoods, self._sequence_weights)
         self._store(_GRADIENTS, out, out.transitions.new_zeros(()))
         return 0.0 - torch.as_tensor(likelihoods.numpy().sum(), device="cpu")  # on one thread
 

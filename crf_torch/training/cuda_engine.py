@@ -17,6 +17,7 @@ from crf_torch.training.layout import (
     end_scores,
     live_tokens,
     runs_of_sequences,
+    weighted,
 )
 
 _SORTED_AT_ONCE = 2**24  # tokens or entries, which keeps a stretch's memory near 600 MB
@@ -31,6 +32,10 @@ class _Stretch(NamedTuple):
     tensors: list[Tensor]
     plan: Tensor
     steps: slice
+
+    @property
+    def sequence_weights(self) -> Tensor | None:
+        return self.tensors[8] if len(self.tensors) > 8 else None
 
 
 class CudaEngine:
@@ -56,6 +61,8 @@ class CudaEngine:
         values = self._nothing if corpus.values is None else corpus.values.to(weight.dtype)
         tensors = corpus.attributes, corpus.token_offsets, values, boundaries, tags
         self._corpus = [each.to(weight.device).contiguous() for each in tensors]
+        weights = task.sequence_weights
+        self._sequence_weights = None if weights is None else weights.to(weight)
 
         self._shares = self._nothing, self._mask.to(weight.dtype)
         if isinstance(method, Sgd):
@@ -95,11 +102,14 @@ class CudaEngine:
             queue = self._operators.queue_smd_steps.default
             rule = [gains, traces, self._mask, *self._method]
         begins = np.arange(0, len(order), min(batch_size, len(order) + 1))
-        likelihoods = [
-            queue(weights, *self._shape, tensors, plan, schedule[steps].contiguous(), *rule)
-            for tensors, plan, steps in self._stretches(order.numpy(), begins)
-        ]
-        return torch.cat([self._nothing, *likelihoods])
+        likelihoods = [self._nothing]
+        for stretch in self._stretches(order.numpy(), begins):
+            tensors, plan, steps = stretch
+            values = queue(
+                weights, *self._shape, tensors, plan, schedule[steps].contiguous(), *rule
+            )
+            likelihoods.append(weighted(values, stretch.sequence_weights))
+        return torch.cat(likelihoods)
 
     @torch.no_grad()
     def gradient(self, weights: Weights, out: Weights) -> Tensor:
@@ -110,13 +120,13 @@ class CudaEngine:
             total.zero_()
         adding = torch.tensor([[-1.0, 0.0]], dtype=torch.float64, device="cpu")  # as a step of SGD
         likelihoods = [self._nothing]
-        for tensors, plan, steps in self._parts:
+        for stretch in self._parts:
+            tensors, plan, steps = stretch
             schedule = adding.repeat(steps.stop - steps.start, 1)
-            likelihoods.append(
-                self._operators.queue_steps.default(
-                    weights, *self._shape, tensors, plan, schedule, out, *self._shares
-                )
+            values = self._operators.queue_steps.default(
+                weights, *self._shape, tensors, plan, schedule, out, *self._shares
             )
+            likelihoods.append(weighted(values, stretch.sequence_weights))
         return 0.0 - torch.cat(likelihoods).sum(dtype=torch.float64)
 
     def _stretches(self, order: np.ndarray, begins: np.ndarray) -> Iterator[_Stretch]:
@@ -146,4 +156,8 @@ class CudaEngine:
         shuffle = self._operators.shuffle_corpus.default
         *tensors, keys, tokens, values = shuffle(*self._corpus, plan, self._rows)
         keys, entries = keys.sort(stable=True)  # stable, which fixes the order of every sum
-        return [*tensors, keys, tokens[entries], values[entries] if len(values) else values]
+        tensors += [keys, tokens[entries], values[entries] if len(values) else values]
+        if self._sequence_weights is not None:
+            order = plan[0, :-1].to(keys.device, non_blocking=True)
+            tensors.append(self._sequence_weights.index_select(0, order))
+        return tensors

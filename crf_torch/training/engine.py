@@ -41,6 +41,7 @@ class Task:
     pattern: Pattern | None
     transition_mask: Tensor  # bool [K, K]. Where it is false a transition is fixed, even at -inf
     constraints: Constraints | None = None  # the labels obey them; barred transitions are fixed
+    sequence_weights: Tensor | None = None  # [sequences], in the model's dtype; None is all 1
 
 
 class Sgd(NamedTuple):
@@ -66,7 +67,10 @@ class Smd(NamedTuple):
 
 
 class Engine(Protocol):
-    """g is the gradient of the summed negative log-likelihood. No call waits for a GPU."""
+    """g is the gradient of the summed negative log-likelihood. No call waits for a GPU.
+
+    Each log-likelihood counts, and is given, times its sequence's weight.
+    """
 
     def load(self, state: State) -> None:
         """Copies `state` into the working copy. Fixed transitions must not have changed."""

@@ -8,7 +8,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from crf_torch.chain.inputs import IGNORED_TAG
-from crf_torch.data.batch import SparseBatch
+from crf_torch.data.batch import SparseBatch, describe
 from crf_torch.models import SparseCRF
 from crf_torch.sparse import reference
 from crf_torch.training.engine import Weights
@@ -26,7 +26,7 @@ def check_loss(loss: float, tokens: float, labels: int, plan: Plan, where: str) 
     """`where` follows "training diverged", as in "in epoch 3"."""
     if not math.isfinite(loss):
         diverged(f"the loss is {loss}", plan, where)
-    if plan.optimizer != "lbfgs" and loss > _BLOWN_UP * guessing_loss(max(tokens, 1), labels):
+    if plan.lr and loss > _BLOWN_UP * guessing_loss(max(tokens, 1), labels):
         diverged(f"the loss is {loss:.3g}, over {_BLOWN_UP:,} times that of guessing", plan, where)
 
 
@@ -38,12 +38,34 @@ def check_weights(weights: Weights, plan: Plan, where: str) -> None:
 
 def diverged(symptom: str, plan: Plan, where: str) -> NoReturn:
     mends = []
-    if plan.optimizer != "lbfgs":
+    if plan.lr:
         mends.append(f"a learning rate below {plan.lr:g}")
         mends += [f"a meta_lr below {plan.meta_lr:g}"] * (plan.meta_lr > 0)
         mends += ["damping"] * (not plan.damping)
     advice = ", ".join([*mends, "or " * bool(mends) + "smaller attribute values"])
     raise FloatingPointError(f"training diverged {where}: {symptom}; use {advice}")
+
+
+def checked_sequence_weights(batch: SparseBatch, weights: Tensor | None) -> Tensor | None:
+    """They come back on the CPU, and as None if all are 1."""
+    if weights is None:
+        return None
+    count = batch.num_sequences
+    if not (
+        isinstance(weights, Tensor) and weights.is_floating_point() and weights.shape == (count,)
+    ):
+        got = describe(weights) if isinstance(weights, Tensor) else type(weights).__name__
+        raise ValueError(
+            f"sequence_weights must be a tensor with a float for each of the {count:,} sequences, "
+            f"got {got}"
+        )
+    weights = weights.detach().cpu()
+    if len(bad := (~(weights.float().isfinite() & (weights >= 0))).nonzero()):
+        raise ValueError(
+            f"sequence {int(bad[0])} has the weight {float(weights[bad[0]]):g}; "
+            "a weight must be finite and at least 0"
+        )
+    return None if (weights == 1).all() else weights
 
 
 def check_corpus(model: SparseCRF, corpus: SparseBatch, labels: Tensor) -> None:

@@ -32,6 +32,14 @@ def live_tokens(task: Task) -> tuple[SparseBatch, Tensor]:
     return shorter, task.labels[live]
 
 
+def weighted(values: Tensor, weights: Tensor | None, order: Tensor | slice = slice(None)) -> Tensor:
+    """A value for each sequence in `order`, times its weight. A weight of 0 cancels even -inf."""
+    if weights is None:
+        return values
+    chosen = weights[order].to(values.device)
+    return (values * chosen).where(chosen != 0, 0)
+
+
 def end_scores(task: Task, like: Tensor) -> Tensor | None:
     """[2, K]: what each label scores first and last in a sequence, 0 or -inf. None is all 0."""
     if task.constraints is None:

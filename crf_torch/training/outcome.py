@@ -12,7 +12,8 @@ from crf_torch.data.batch import SparseBatch, checked_labels
 from crf_torch.models import SparseCRF
 from crf_torch.sparse import reference
 from crf_torch.training import health, rates
-from crf_torch.training.settings import Plan
+from crf_torch.training.layout import weighted
+from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan
 from crf_torch.training.workers import ALONE, Workers
 
 _SCORES_AT_ONCE = 2**20  # in the part of a corpus that is scored at a time
@@ -28,10 +29,16 @@ def objective(
     l2: float,
     l1: float = 0.0,
     workers: Workers = ALONE,
+    *,
+    sequence_weights: Tensor | None = None,
 ) -> float:
-    """The summed negative log-likelihood + l1 * ||w||_1 + l2 * ||w||^2."""
-    losses = (model.loss(*part, "none") for part in _model_sized_parts(model, batch, labels))
-    total = workers.total(sum(loss.cpu().double().sum().item() for loss in losses))
+    """The weighted sum of negative log-likelihoods + l1 * ||w||_1 + l2 * ||w||^2."""
+    factors, total, end = health.checked_sequence_weights(batch, sequence_weights), 0.0, 0
+    for part in _model_sized_parts(model, batch, labels):
+        losses = model.loss(*part, "none").cpu().double()
+        begin, end = end, end + len(losses)
+        total += weighted(losses, factors, slice(begin, end)).sum().item()
+    total = workers.total(total)
     if l1 or l2:
         transitions = model.transitions[model._movable_transitions]
         for weights in (*model.weight.flatten().split(_SCORES_AT_ONCE), transitions):
@@ -42,25 +49,37 @@ def objective(
 
 @torch.no_grad()
 def check_useful(
-    model: SparseCRF, batch: SparseBatch, labels: Tensor, plan: Plan, workers: Workers = ALONE
+    model: SparseCRF,
+    batch: SparseBatch,
+    labels: Tensor,
+    plan: Plan,
+    workers: Workers = ALONE,
+    *,
+    sequence_weights: Tensor | None = None,
 ) -> None:
     """Catches a blow-up that stayed finite, on a sample of the training data.
 
     A model far worse than guessing by its loss may still label well, as a perceptron does. That
     gets a warning. One that labels no better than the commonest label has diverged.
+    The likelihood says nothing of ap and pa, which have no rate to be too high.
     """
-    stride = 1 + batch.num_sequences // _SAMPLED_SEQUENCES
-    batch, tokens = batch.select(range(0, batch.num_sequences, stride))
-    labels = labels[tokens]
-    counts = workers.sum(rates.label_totals(labels.cpu(), model.num_labels))
-    loss = objective(model, batch, labels, 0, workers=workers)
-    ratio = loss / health.guessing_loss(max(counts.sum().item(), 1), model.num_labels)
+    if plan.optimizer in ONLINE_OPTIMIZERS:
+        return
+    factors = health.checked_sequence_weights(batch, sequence_weights)
+    sample = torch.arange(batch.num_sequences, device="cpu")
+    sample = sample if factors is None else sample[factors > 0]
+    sample = sample[:: 1 + len(sample) // _SAMPLED_SEQUENCES]
+    batch, tokens = batch.select(sample)
+    labels, factors = labels[tokens], None if factors is None else factors[sample]
+    of_tokens = rates.token_weights(batch, factors)
+    counts = workers.sum(rates.label_totals(labels.cpu(), model.num_labels, of_tokens))
+    loss = objective(model, batch, labels, 0, workers=workers, sequence_weights=factors)
+    ratio = loss / health.guessing_loss(counts.sum().item() or 1, model.num_labels)
     if ratio <= _WORSE_THAN_GUESSING:
         return
     parts = _model_sized_parts(model, batch, labels)
-    right = workers.total(
-        sum(int((model.viterbi(part).tags == gold).sum()) for part, gold in parts)
-    )
+    is_right = [(model.viterbi(part).tags == gold).cpu() for part, gold in parts]
+    right = workers.total(weighted(torch.cat(is_right), of_tokens).sum().item() if is_right else 0)
     symptom = f"the model's loss on its training data is {ratio:,.1f} times that of guessing"
     if right <= counts.max():
         symptom += ", and it labels no better than the commonest label does"

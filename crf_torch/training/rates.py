@@ -38,16 +38,31 @@ def shares(hits: Tensor, lr: float, mean_square: Tensor | float = 1.0) -> Tensor
     return 1 / (mean_square + hits * (min(lr, _HIGHEST_DAMPED_LR) / _KNEE))
 
 
-def row_totals(batch: SparseBatch, rows: int) -> Tensor:
-    """Each attribute's count, and its sum of squared values: [2, rows], in float64."""
+def token_weights(batch: SparseBatch, sequence_weights: Tensor | None) -> Tensor | None:
+    """The weight of each token's sequence, in float64 on the CPU."""
+    if sequence_weights is None:
+        return None
+    return sequence_weights.cpu().double().repeat_interleave(batch.sequence_offsets.cpu().diff())
+
+
+def row_totals(batch: SparseBatch, rows: int, of_tokens: Tensor | None = None) -> Tensor:
+    """Each attribute's count, and its sum of squared values: [2, rows], in float64.
+
+    A token's weight multiplies its squares, as it does the curvature, and not its counts.
+    """
     # NumPy wakes no threads for a stream's chunk, but widens the ids, so it gets slices.
     attributes, totals = batch.attributes.numpy(), np.zeros((2, rows))
     for first in range(0, len(attributes), _SLICE_ENTRIES):
         entries = slice(first, first + _SLICE_ENTRIES)
         counts = squares = np.bincount(attributes[entries], minlength=rows)
+        terms = None
         if batch.values is not None:
-            values = batch.values[entries].detach().double().numpy()
-            squares = np.bincount(attributes[entries], values**2, minlength=rows)
+            terms = batch.values[entries].detach().double().numpy() ** 2
+        if of_tokens is not None:
+            sizes = np.diff(batch.token_offsets.numpy().clip(entries.start, entries.stop))
+            terms = of_tokens.numpy().repeat(sizes) * (1 if terms is None else terms)
+        if terms is not None:
+            squares = np.bincount(attributes[entries], terms, minlength=rows)
         totals[0] += counts
         totals[1] += squares
     return torch.from_numpy(totals)
@@ -58,8 +73,10 @@ def pair_totals(label_counts: Tensor) -> Tensor:
     return torch.minimum(label_counts[:, None], label_counts)
 
 
-def label_totals(labels: Tensor, num_labels: int) -> Tensor:
-    return labels[labels != IGNORED_TAG].bincount(minlength=num_labels).double()
+def label_totals(labels: Tensor, num_labels: int, of_tokens: Tensor | None = None) -> Tensor:
+    live = labels != IGNORED_TAG
+    weights = None if of_tokens is None else of_tokens[live]
+    return labels[live].bincount(weights, minlength=num_labels).double()
 
 
 def shares_of_totals(totals: Tensor, steps: float, lr: float) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from crf_torch.training.layout import (
     end_scores,
     live_tokens,
     runs_of_sequences,
+    weighted,
 )
 
 _SCORES_AT_ONCE = 2**23  # tokens or entries x the scores of a token, in `gradient`
@@ -27,7 +30,7 @@ class ReferenceEngine:
         corpus, labels = live_tokens(task)
         self._corpus, self._labels = corpus.to(weight.device), labels.to(weight.device)
         self._free = task.transition_mask.to(weight.device)
-        self._ends = end_scores(task, weight)
+        self._ends, self._sequence_weights = end_scores(task, weight), task.sequence_weights
         self._width = num_labels = len(self._free)  # of a row: K, or K + K * K with edges
         self._offsets = self._columns = None
         if task.pattern is not None:
@@ -57,7 +60,7 @@ class ReferenceEngine:
     def steps(self, order: Tensor, batch_size: int, schedule: Tensor) -> Tensor:
         likelihoods = [self._state.weights.weight.new_zeros(0)]
         for step, (rate, decay) in enumerate(schedule.tolist()):
-            batch = self._batch(order[step * batch_size : (step + 1) * batch_size])
+            batch = self.batch(order[step * batch_size : (step + 1) * batch_size])
             if isinstance(self._method, Smd):
                 likelihoods.append(self._smd_step(batch, rate, decay, *self._method))
             else:
@@ -70,7 +73,7 @@ class ReferenceEngine:
             total.zero_()
         likelihoods = [weights.weight.new_zeros(0)]
         for part in self._parts:
-            batch = self._batch(torch.arange(part.start, part.stop, device="cpu"))
+            batch = self.batch(torch.arange(part.start, part.stop, device="cpu"))
             likelihood, gradients, _ = batch.derivatives(weights)
             for total, present, gradient in zip(out, batch.present, gradients, strict=True):
                 total[present] += gradient
@@ -104,10 +107,11 @@ class ReferenceEngine:
                 v.copy_(((v - decay * p * w) / (1 + decay * p)).where(free, v))
         return likelihood
 
-    def _batch(self, sequences: Tensor) -> _Batch:
+    def batch(self, sequences: Tensor) -> _Batch:
         batch, tokens = self._corpus.select(sequences)
         structure = self._free, self._ends, self._offsets, self._columns, self._width
-        return _Batch(batch, self._labels[tokens], *structure)
+        weights = None if self._sequence_weights is None else self._sequence_weights[sequences]
+        return _Batch(batch, self._labels[tokens], weights, *structure)
 
 
 class _Batch:
@@ -117,6 +121,7 @@ class _Batch:
         self,
         batch: SparseBatch,
         labels: Tensor,
+        sequence_weights: Tensor | None,
         free: Tensor,
         ends: Tensor | None,
         offsets: Tensor | None,
@@ -128,7 +133,7 @@ class _Batch:
             renumbered.int(), batch.token_offsets, batch.sequence_offsets, batch.values
         )
         self._labels, self._free, self._shape = labels, free, (len(rows), width)
-        self._ends = ends
+        self._ends, self._sequence_weights = ends, sequence_weights
         self._cells: tuple[Tensor | slice, ...] = (slice(None),)  # where the weights are in it
         if offsets is not None and columns is not None:
             sizes = offsets[rows + 1] - offsets[rows]
@@ -148,6 +153,8 @@ class _Batch:
             offsets = self._batch.sequence_offsets.clone()
             chain = Chain(scores[0], scores[1], start, end, offsets=offsets)
             likelihood = inference.log_likelihood(chain, self._labels.clone())
+            if self._sequence_weights is not None:
+                likelihood = weighted(likelihood, self._sequence_weights.to(likelihood, copy=True))
             gradients = torch.autograd.grad(
                 -likelihood.sum(), scores, create_graph=bool(direction), materialize_grads=True
             )
@@ -157,6 +164,24 @@ class _Batch:
             slope = (gradients[0] * tangents[0]).sum() + (gradients[1] * tangents[1]).sum()
             products = torch.autograd.grad(slope, scores, materialize_grads=True)
         return likelihood.detach(), self._pull_back(*gradients), self._pull_back(*products)
+
+    def mistakes(self, weights: Weights) -> tuple[Tensor, float, tuple[Tensor, Tensor]]:
+        """For one sequence: where the best path is wrong, and its score less the gold one's, or NaN
+        if its own isn't finite. Then for the present weights, the gold features less its own."""
+        emissions, transitions = self._scores(*weights)
+        start, end = (None, None) if self._ends is None else self._ends
+        chain = Chain(emissions, transitions, start, end, offsets=self._batch.sequence_offsets)
+        best, score = inference.viterbi(chain)
+        counts = torch.zeros_like(emissions), torch.zeros_like(transitions)
+        tokens = torch.arange(len(best), device=best.device)
+        for path, sign in ((self._labels, 1), (best, -1)):
+            pairs = (tokens[1:], path[:-1], path[1:])[-transitions.ndim :]
+            counts[0].index_put_((tokens, path), emissions.new_tensor(sign), accumulate=True)
+            counts[1].index_put_(pairs, emissions.new_tensor(sign), accumulate=True)
+        terms = zip(counts, (emissions, transitions), strict=True)
+        lead = -sum(weighted(scores.double(), count).sum().item() for count, scores in terms)
+        lead = lead if score.isfinite() else math.nan
+        return best != self._labels, lead, self._pull_back(*counts)
 
     def _scores(self, weight: Tensor, transitions: Tensor) -> tuple[Tensor, Tensor]:
         """Emissions [N, K], and transitions [K, K] or, with edges, [N, K, K]. It is linear."""

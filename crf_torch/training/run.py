@@ -15,24 +15,28 @@ from crf_torch.data.batch import SparseBatch, checked_labels
 from crf_torch.memory import require_memory
 from crf_torch.models import SparseCRF
 from crf_torch.sparse.linear import NATIVE_DTYPES
-from crf_torch.training import health
+from crf_torch.training import health, rates
 from crf_torch.training.engine import Task, Weights
 from crf_torch.training.full_batch import FullBatch, memory_needed
-from crf_torch.training.settings import Plan, Settings
+from crf_torch.training.online import Online
+from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan, Settings
 from crf_torch.training.stepping import Stepping
 from crf_torch.training.workers import ALONE, Workers
 
 # Numbers for each weight: in the engine's working copy, beside it, and in a checkpoint.
-_PLANES = {"sgd": 1, "smd": 5, "lbfgs": 2}
-_OTHER_COPIES = {"sgd": 0, "smd": 2, "lbfgs": 0}
-_SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4}
+_PLANES = {"sgd": 1, "smd": 5, "lbfgs": 2, "ap": 4, "pa": 4}
+_OTHER_COPIES = {"sgd": 0, "smd": 2, "lbfgs": 0, "ap": 6, "pa": 6}
+_SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4, "ap": 3, "pa": 3}
 _BYTES_AN_ENTRY = 10  # in the engine's own corpus
 TRANSITION_COPIES = 20  # with their exponentials and partial gradients
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """An epoch of L-BFGS is an iteration, and its loss is the objective."""
+    """An epoch of L-BFGS is an iteration, and its loss is the objective.
+
+    The loss of ap and pa is that of crf_torch/training/online.py.
+    """
 
     number: int  # from 1
     total: int | None  # None is until convergence
@@ -54,6 +58,7 @@ class Run:
 
     The model moves to `settings.device`, and the data may be on any device. With several workers,
     each passes the same model and its own shard. `spare_copies` of the weights must fit too.
+    `sequence_weights`, [sequences], multiply each sequence's loss and its update.
     """
 
     def __init__(
@@ -64,16 +69,29 @@ class Run:
         settings: Settings,
         workers: Workers = ALONE,
         spare_copies: int = 0,
+        *,
+        sequence_weights: Tensor | None = None,
     ) -> None:
+        if workers.count > 1 and settings.optimizer in ONLINE_OPTIMIZERS:
+            raise ValueError(
+                f"the {settings.optimizer} optimizer runs in one process only; use sgd or lbfgs"
+            )
         with workers.together():
             if settings.device is not None:
                 model.to(settings.device)
-            task = _task(model, batch, labels)
+            task = _task(model, batch, labels, sequence_weights)
             merge_copies = 4 * (workers.count > 1 and settings.chosen_optimizer == "sgd")
             _require_room(model, task, settings.chosen_optimizer, spare_copies + merge_copies)
         self._model = model
         self.weights = Weights(model.weight.detach(), model.transitions.detach())
         self.tokens = workers.total(int((task.labels != IGNORED_TAG).sum()))
+        of_tokens = rates.token_weights(task.corpus, task.sequence_weights)
+        weighted = rates.label_totals(task.labels, model.num_labels, of_tokens).sum().item()
+        self._weighted_tokens = workers.total(weighted)
+        if self._weighted_tokens == 0:
+            raise ValueError(
+                "every labelled sequence has the weight 0, so there is nothing to learn"
+            )
         sequences = int(workers.total(batch.num_sequences))
         self.plan = settings.plan(model.weight.device, sequences)
         self.epochs_done = 0
@@ -93,7 +111,8 @@ class Run:
         began = time.perf_counter()
         loss = self._optimizer.iterate()
         self.epochs_done += 1
-        health.check_loss(loss, self.tokens, self._model.num_labels, self.plan, self._where)
+        labels = self._model.num_labels
+        health.check_loss(loss, self._weighted_tokens, labels, self.plan, self._where)
         return Epoch(self.epochs_done, self.plan.epochs, loss, time.perf_counter() - began)
 
     def store(self) -> None:
@@ -133,7 +152,9 @@ def train_epochs(
     return epochs()
 
 
-def _task(model: SparseCRF, batch: SparseBatch, labels: Tensor) -> Task:
+def _task(
+    model: SparseCRF, batch: SparseBatch, labels: Tensor, weights: Tensor | None = None
+) -> Task:
     if not isinstance(batch, SparseBatch):
         raise TypeError(f"expected a SparseBatch, got {type(batch).__name__}")
     if model.weight.dtype not in NATIVE_DTYPES:
@@ -143,10 +164,15 @@ def _task(model: SparseCRF, batch: SparseBatch, labels: Tensor) -> Task:
     if corpus.values is not None:
         corpus = replace(corpus, values=corpus.values.detach().to(model.weight.dtype))
     pattern = None if model._pattern is None else model._pattern.to(torch.device("cpu"))
-    return Task(corpus, labels, pattern, model._movable_transitions.cpu(), model.constraints)
+    if (weights := health.checked_sequence_weights(corpus, weights)) is not None:
+        weights = weights.to(model.weight.dtype)
+    free = model._movable_transitions.cpu()
+    return Task(corpus, labels, pattern, free, model.constraints, weights)
 
 
 def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _Optimizer:
+    if plan.optimizer in ONLINE_OPTIMIZERS:
+        return Online(task, weights, plan)
     if plan.optimizer != "lbfgs":
         return Stepping(task, weights, plan, workers)
     reduce = workers.sum if workers.count > 1 else None
@@ -155,19 +181,20 @@ def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _O
 
 def _require_room(model: SparseCRF, task: Task, optimizer: str, spare_copies: int) -> None:
     weight, transitions = model.weight, model.transitions
+    device = torch.device("cpu") if optimizer in ONLINE_OPTIMIZERS else weight.device
     slots, indices = 1.1, 0  # for each weight, with the rows' padding
     if task.pattern is not None:
         is_ragged = bool((task.pattern.offsets % model.num_labels).any())
-        slots, indices = (4, 6) if is_ragged and weight.is_cpu else (1.1, 1)
+        slots, indices = (4, 6) if is_ragged and device.type == "cpu" else (1.1, 1)
     copies = slots * _PLANES[optimizer] + indices + _OTHER_COPIES[optimizer] + spare_copies
     needed = copies * weight.nbytes + TRANSITION_COPIES * transitions.nbytes
     needed += _BYTES_AN_ENTRY * len(task.corpus.attributes)
     if optimizer == "lbfgs":
         needed += memory_needed(Weights(weight, transitions))
-    if weight.device.type in ("cpu", "cuda"):
+    if device.type in ("cpu", "cuda"):
         require_memory(
             int(needed),
-            weight.device,
+            device,
             f"training {weight.numel():,} weights of {model.num_attributes:,} attributes x "
             f"{model.num_labels:,} labels",
             "check that the labels aren't the words, or use observed weights or a smaller template",

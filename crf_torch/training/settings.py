@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -24,20 +24,24 @@ _DEFAULTS = {  # on the CPU, and on a GPU
     "smd": (_Defaults(15, 32, 0.1), _Defaults(30, 128, 0.1)),
 }
 _L2, _META_LR, _TRACE_DECAY = 0.15, 0.01, 0.75
+_ONLINE_EPOCHS, _PA_TYPE, _PA_C = 100, 1, 1.0  # as in CRFsuite
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
 _FEWEST_STEPS = 100
 
-# The options that each optimizer takes, besides epochs, l2, seed and device.
+# The options that each optimizer takes, besides epochs, seed and device.
 _OPTIONS = {
-    "sgd": ("schedule", "batch_size", "lr", "damping"),
-    "smd": ("schedule", "batch_size", "lr", "damping", "meta_lr", "trace_decay"),
-    "lbfgs": ("l1",),
+    "sgd": ("l2", "schedule", "batch_size", "lr", "damping"),
+    "smd": ("l2", "schedule", "batch_size", "lr", "damping", "meta_lr", "trace_decay"),
+    "lbfgs": ("l1", "l2"),
+    "ap": (),
+    "pa": ("pa_type", "pa_c", "error_sensitive", "averaging"),
 }
+ONLINE_OPTIMIZERS = ("ap", "pa")  # they correct the best path, and minimise no likelihood
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Settings with every default filled in. What the optimizer doesn't use is 0 or empty."""
+    """Settings with every default filled in. What the optimizer doesn't use is 0, empty or None."""
 
     optimizer: str
     epochs: int | None  # None is until convergence, or until a stream ends
@@ -50,12 +54,17 @@ class Plan:
     meta_lr: float = 0.0
     trace_decay: float = 0.0
     seed: int = 0
+    pa_type: int | None = None
+    pa_c: float | None = None
+    error_sensitive: bool | None = None
+    averaging: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How to minimise the summed negative log-likelihood + l1 * ||w||_1 + l2 * ||w||^2.
 
+    The optimizers ap and pa have no penalty, and correct wrong labels instead.
     None is the default for the optimizer and the device; for `device`, it is the model's.
     docs/training.md describes each option.
     """
@@ -68,6 +77,10 @@ class Settings:
     meta_lr: float | None = None
     trace_decay: float | None = None
     damping: bool | None = None
+    pa_type: int | None = None
+    pa_c: float | None = None
+    error_sensitive: bool | None = None
+    averaging: bool | None = None
     l1: float | None = None
     l2: float | None = None
     seed: int | None = None
@@ -93,8 +106,8 @@ class Settings:
     @property
     def whole_corpus_reason(self) -> str | None:
         """Why one pass over a stream can't follow these settings, if it can't."""
-        if self.chosen_optimizer == "lbfgs":
-            return "the lbfgs optimizer"
+        if self.chosen_optimizer in ("lbfgs", *ONLINE_OPTIMIZERS):
+            return f"the {self.chosen_optimizer} optimizer"
         if (self.epochs or 1) > 1:
             return "more than one epoch"
         return "the linear schedule" if self.schedule == "linear" else None
@@ -104,6 +117,13 @@ class Settings:
         optimizer, l2 = self.chosen_optimizer, _first(self.l2, _L2)
         if optimizer == "lbfgs":
             return Plan(optimizer, self.epochs, l2, self.l1 or 0.0)
+        if optimizer in ONLINE_OPTIMIZERS:
+            if sequences is None:
+                raise ValueError(
+                    f"the {optimizer} optimizer needs the whole corpus at once; use fit, or the "
+                    "optimizer sgd or smd for partial_fit and streams"
+                )
+            return self._online_plan(optimizer)
         defaults = _DEFAULTS[optimizer][device.type != "cpu"]
         if sequences is None:
             epochs, schedule = None, self.schedule or "constant"
@@ -128,11 +148,23 @@ class Settings:
             seed=self.seed or 0,
         )
 
+    def _online_plan(self, optimizer: str) -> Plan:
+        plan = Plan(optimizer, self.epochs or _ONLINE_EPOCHS, 0.0, seed=self.seed or 0)
+        if optimizer == "ap":
+            return plan
+        return replace(
+            plan,
+            pa_type=_first(self.pa_type, _PA_TYPE),
+            pa_c=self.pa_c or _PA_C,
+            error_sensitive=_first(self.error_sensitive, True),
+            averaging=_first(self.averaging, True),
+        )
+
     def _check_optimizer_takes_them(self) -> None:
         optimizer = self.chosen_optimizer
         for name, value in self.given().items():
             takers = [each for each, names in _OPTIONS.items() if name in names]
-            asks_nothing = name in ("l1", "damping") and not value
+            asks_nothing = name in ("l1", "l2", "damping") and not value
             if takers and optimizer not in takers and not asks_nothing:
                 why = ", which l1 needs," if self.l1 and not self.optimizer else ""
                 raise ValueError(
@@ -149,15 +181,21 @@ def _first(value: Any, default: Any) -> Any:
 _ACCEPTED: dict[type, Any] = {str: str, int: Integral, float: Real, bool: bool | np.bool_}
 _COUNT = (int, lambda n: n >= 1, "a whole number of at least 1")
 _AMOUNT = (float, lambda x: 0 <= x < math.inf, "a finite number of at least 0")
+_POSITIVE = (float, lambda x: 0 < x < math.inf, "a finite number above 0")
+_SWITCH = (bool, lambda _: True, "True or False")
 _RULES: dict[str, tuple[type, Any, str]] = {
-    "optimizer": (str, _OPTIONS.__contains__, "sgd, smd or lbfgs"),
+    "optimizer": (str, _OPTIONS.__contains__, "sgd, smd, lbfgs, ap or pa"),
     "schedule": (str, SCHEDULES.__contains__, "linear, constant or inverse"),
     "epochs": _COUNT,
     "batch_size": _COUNT,
-    "lr": (float, lambda x: 0 < x < math.inf, "a finite number above 0"),
+    "lr": _POSITIVE,
     "meta_lr": _AMOUNT,
     "trace_decay": (float, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
-    "damping": (bool, lambda _: True, "True or False"),
+    "damping": _SWITCH,
+    "pa_type": (int, lambda n: n in (0, 1, 2), "0, 1 or 2"),
+    "pa_c": _POSITIVE,
+    "error_sensitive": _SWITCH,
+    "averaging": _SWITCH,
     "l1": _AMOUNT,
     "l2": _AMOUNT,
     "seed": (int, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),

@@ -11,7 +11,7 @@ from crf_torch.training.merging import MERGES_AN_EPOCH, Merging, per_weight
 from crf_torch.training.settings import Plan
 from crf_torch.training.workers import Workers
 
-_FLOPS_A_CALL = 1e10  # some tenths of a second
+FLOPS_A_CALL = 1e10  # some tenths of a second
 _SAMPLED_ENTRIES = 4096
 
 
@@ -28,7 +28,8 @@ class Stepping:
         self._steps_a_call = self._steps
         if weights.weight.device.type == "cpu":
             # Python sees Ctrl-C only between calls, so a slow epoch is cut into several.
-            self._steps_a_call = max(1, int(self._steps * min(1, _FLOPS_A_CALL / _flops(task))))
+            share = min(1, FLOPS_A_CALL / flops_an_epoch(task))
+            self._steps_a_call = max(1, int(self._steps * share))
         self._generator = torch.Generator().manual_seed(plan.seed)
         self._epochs_done = 0
 
@@ -36,8 +37,10 @@ class Stepping:
         rows = len(weights.weight) if task.pattern is None else len(task.pattern.offsets) - 1
         shares = Weights(weights.weight.new_ones(rows), torch.ones_like(weights.transitions))
         if plan.damping or workers.count > 1:
-            totals = workers.sum(rates.row_totals(task.corpus, rows))
-            pairs = rates.pair_totals(workers.sum(rates.label_totals(task.labels, labels)))
+            of_tokens = rates.token_weights(task.corpus, task.sequence_weights)
+            totals = workers.sum(rates.row_totals(task.corpus, rows, of_tokens))
+            label_totals = rates.label_totals(task.labels, labels, of_tokens)
+            pairs = rates.pair_totals(workers.sum(label_totals))
         if plan.damping:
             steps = workers.total(self._steps)
             shares.weight.copy_(rates.shares_of_totals(totals, steps, plan.lr))
@@ -121,7 +124,7 @@ def _named(state: State) -> dict[str, Tensor]:
     }
 
 
-def _flops(task: Task) -> float:
+def flops_an_epoch(task: Task) -> float:
     """About what an epoch of SGD takes."""
     corpus, labels = task.corpus, len(task.transition_mask)
     entries, row_size = len(corpus.attributes), float(labels)

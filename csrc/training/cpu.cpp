@@ -7,6 +7,7 @@
 #include "core/threads.h"
 #include "sparse/operators.h"
 #include "training/cpu/engine.h"
+#include "training/cpu/online.h"
 
 namespace crf::training::cpu {
 namespace {
@@ -15,7 +16,8 @@ using Scalar = float;
 constexpr ScalarType kDtype = ScalarType::Float;
 
 struct Held {
-  std::unique_ptr<Engine<Scalar>> engine;
+  std::unique_ptr<Engine<Scalar>> engine;  // it has one of the two
+  std::unique_ptr<OnlineEngine> online;
   Method method;
   Shape weight_shape, transition_shape;
   int64_t sequences;
@@ -24,10 +26,14 @@ struct Held {
   void check(int64_t plane, const Tensor& weight, const Tensor& transitions) const {
     require(plane >= 0 && plane < kPlanes && has_plane(method, Plane(plane)),
             "this engine has no plane ", plane);
+    check(weight, transitions, kDtype);
+  }
+
+  void check(const Tensor& weight, const Tensor& transitions, ScalarType dtype) const {
     require(weight.is_cpu() && weight.is_contiguous() && transitions.is_contiguous(),
             "weight and transitions must be contiguous, on the CPU");
-    checked(weight, "weight", kDtype, weight_shape, weight);
-    checked(transitions, "transitions", kDtype, transition_shape, weight);
+    checked(weight, "weight", dtype, weight_shape, weight);
+    checked(transitions, "transitions", dtype, transition_shape, weight);
   }
 };
 
@@ -38,9 +44,10 @@ class Registry {
     engines_[++latest_] = std::move(held);
     return latest_;
   }
-  std::shared_ptr<Held> find(int64_t number) {
+  std::shared_ptr<Held> find(int64_t number, bool online = false) {
     const std::lock_guard lock(mutex_);
     require(engines_.contains(number), "there is no engine ", number);
+    require(bool(engines_[number]->online) == online, "engine ", number, " is of another kind");
     return engines_[number];
   }
   void drop(int64_t number) {
@@ -82,54 +89,97 @@ void check_task(const Task<Scalar>& task, int64_t weights) {
   }
 }
 
-// `weight` gives only a shape and a dtype. Shares ask for SGD, and meta_lr for SMD.
+// A checked task, and the tensors that it points into. `weight` gives only a shape and a dtype.
+class CheckedTask {
+ public:
+  CheckedTask(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tensor scored_pairs,
+              OptionalTensor ends, Tensor attributes, Tensor token_offsets, OptionalTensor values,
+              Tensor sequence_offsets, Tensor tags, OptionalTensor sequence_weights) {
+    require(bool(offsets) == bool(columns), "give both parts of a pattern or neither");
+    const int64_t labels = sparse::checked_matrix(scored_pairs, "scored_pairs").size(1);
+    require(labels <= chain::kMaxLabels, "the limit is ", chain::kMaxLabels, " labels, got ",
+            labels);
+    if (offsets) offsets = sparse::checked_offsets(*offsets, "the pattern's offsets", weight);
+    const int64_t rows = offsets ? offsets->numel() - 1 : weight.numel() / labels;
+    require(rows <= INT32_MAX, "the limit is ", INT32_MAX, " attributes, got ", rows);
+    require(weight.scalar_type() == kDtype, "the engine takes float32, got ", weight.scalar_type());
+
+    held->weight_shape = offsets ? Shape{weight.numel()} : Shape{rows, labels};
+    held->transition_shape = {labels, labels};
+    const sparse::BagInputs inputs(attributes, token_offsets, values, weight);
+    columns =
+        checked(columns, "the pattern's columns", ScalarType::Int, held->weight_shape, weight);
+    scored_pairs =
+        checked(scored_pairs, "scored_pairs", ScalarType::Bool, {labels, labels}, weight);
+    ends = checked(ends, "ends", kDtype, {2, labels}, weight);
+    sequence_offsets = sparse::checked_offsets(sequence_offsets, "sequence_offsets", weight);
+    tags = checked(tags, "labels", ScalarType::Long, {inputs.tokens()}, weight);
+    held->sequences = sequence_offsets.numel() - 1;
+    sequence_weights =
+        checked(sequence_weights, "sequence_weights", kDtype, {held->sequences}, weight);
+
+    kept_ = {inputs.attributes, inputs.offsets, inputs.values,    offsets, columns,
+             scored_pairs,      ends,           sequence_offsets, tags,    sequence_weights};
+    task = {inputs.bags<Scalar>(),
+            Layout::packed(held->sequences, inputs.tokens(), pointer<int64_t>(sequence_offsets)),
+            pointer<int64_t>(tags),
+            rows,
+            int(labels),
+            pointer<int64_t>(offsets),
+            pointer<int32_t>(columns),
+            pointer<bool>(scored_pairs),
+            pointer<Scalar>(ends),
+            pointer<Scalar>(sequence_weights)};
+    check_task(task, weight.numel());
+  }
+
+  Task<Scalar> task;
+  const std::shared_ptr<Held> held = std::make_shared<Held>();  // as yet without an engine
+
+ private:
+  std::vector<OptionalTensor> kept_;
+};
+
+// Shares ask for SGD, and meta_lr for SMD.
 int64_t make(Tensor weight, OptionalTensor offsets, OptionalTensor columns, Tensor scored_pairs,
              OptionalTensor ends, Tensor attributes, Tensor token_offsets, OptionalTensor values,
-             Tensor sequence_offsets, Tensor tags, OptionalTensor row_shares,
-             OptionalTensor transition_shares, std::optional<double> meta_lr, double trace_decay) {
-  require(bool(offsets) == bool(columns) && bool(row_shares) == bool(transition_shares) &&
-              !(row_shares && meta_lr),
-          "give both parts of a pattern or neither, and both shares, meta_lr or neither");
-  const int64_t labels = sparse::checked_matrix(scored_pairs, "scored_pairs").size(1);
-  require(labels <= chain::kMaxLabels, "the limit is ", chain::kMaxLabels, " labels, got ", labels);
-  if (offsets) offsets = sparse::checked_offsets(*offsets, "the pattern's offsets", weight);
-  const int64_t rows = offsets ? offsets->numel() - 1 : weight.numel() / labels;
-  require(rows <= INT32_MAX, "the limit is ", INT32_MAX, " attributes, got ", rows);
-
-  const auto held = std::make_shared<Held>();
-  held->method = meta_lr ? Method::smd : row_shares ? Method::sgd : Method::gradient;
-  require(weight.scalar_type() == kDtype, "the engine takes float32, got ", weight.scalar_type());
-  held->weight_shape = offsets ? Shape{weight.numel()} : Shape{rows, labels};
-  held->transition_shape = {labels, labels};
-  const sparse::BagInputs inputs(attributes, token_offsets, values, weight);
-  columns = checked(columns, "the pattern's columns", ScalarType::Int, held->weight_shape, weight);
-  scored_pairs = checked(scored_pairs, "scored_pairs", ScalarType::Bool, {labels, labels}, weight);
-  ends = checked(ends, "ends", kDtype, {2, labels}, weight);
-  sequence_offsets = sparse::checked_offsets(sequence_offsets, "sequence_offsets", weight);
-  tags = checked(tags, "labels", ScalarType::Long, {inputs.tokens()}, weight);
-  row_shares = checked(row_shares, "row_shares", kDtype, {rows}, weight);
+             Tensor sequence_offsets, Tensor tags, OptionalTensor sequence_weights,
+             OptionalTensor row_shares, OptionalTensor transition_shares,
+             std::optional<double> meta_lr, double trace_decay) {
+  require(bool(row_shares) == bool(transition_shares) && !(row_shares && meta_lr),
+          "give both shares, meta_lr or neither");
+  const CheckedTask given(weight, offsets, columns, scored_pairs, ends, attributes, token_offsets,
+                          values, sequence_offsets, tags, sequence_weights);
+  Held& held = *given.held;
+  held.method = meta_lr ? Method::smd : row_shares ? Method::sgd : Method::gradient;
+  row_shares = checked(row_shares, "row_shares", kDtype, {given.task.attributes}, weight);
   transition_shares =
-      checked(transition_shares, "transition_shares", kDtype, {labels, labels}, weight);
-  held->sequences = sequence_offsets.numel() - 1;
-
-  const Task<Scalar> task{
-      inputs.bags<Scalar>(),
-      Layout::packed(held->sequences, inputs.tokens(), pointer<int64_t>(sequence_offsets)),
-      pointer<int64_t>(tags),
-      rows,
-      int(labels),
-      pointer<int64_t>(offsets),
-      pointer<int32_t>(columns),
-      pointer<bool>(scored_pairs),
-      pointer<Scalar>(ends)};
-  check_task(task, weight.numel());
-  const Rule<Scalar> rule{held->method,
+      checked(transition_shares, "transition_shares", kDtype, held.transition_shape, weight);
+  const Rule<Scalar> rule{held.method,
                           {pointer<Scalar>(row_shares), pointer<Scalar>(transition_shares)},
                           Scalar(meta_lr.value_or(0)),
                           Scalar(trace_decay)};
-  held->engine = meta_lr ? make_engine<Dual<Scalar>>(task, rule, pool())
-                         : make_engine<Scalar>(task, rule, pool());
-  return registry.add(held);
+  held.engine = meta_lr ? make_engine<Dual<Scalar>>(given.task, rule, pool())
+                        : make_engine<Scalar>(given.task, rule, pool());
+  return registry.add(given.held);
+}
+
+// The pairs that are scored must include those that are free. Without `most`, it is a perceptron.
+int64_t make_online(Tensor weight, OptionalTensor offsets, OptionalTensor columns,
+                    Tensor scored_pairs, OptionalTensor ends, Tensor attributes,
+                    Tensor token_offsets, OptionalTensor values, Tensor sequence_offsets,
+                    Tensor tags, OptionalTensor sequence_weights, Tensor free_pairs,
+                    std::optional<double> most, double slack, bool error_sensitive) {
+  const CheckedTask given(weight, offsets, columns, scored_pairs, ends, attributes, token_offsets,
+                          values, sequence_offsets, tags, sequence_weights);
+  Held& held = *given.held;
+  free_pairs = checked(free_pairs, "free_pairs", ScalarType::Bool, held.transition_shape, weight);
+  const OnlineRule rule{!most, most.value_or(0), slack, error_sensitive, pointer<bool>(free_pairs)};
+  for (int64_t pair = 0; pair < free_pairs.numel(); ++pair) {
+    require(given.task.scored_pairs[pair] || !rule.free_pairs[pair], "a free pair must be scored");
+  }
+  held.online = make_online_engine(given.task, rule, pool());
+  return registry.add(given.held);
 }
 
 void drop(int64_t number) { registry.drop(number); }
@@ -168,18 +218,61 @@ Tensor run(int64_t number, Tensor order, int64_t batch_size, OptionalTensor sche
   return likelihoods;
 }
 
+std::shared_ptr<Held> find_online(int64_t number, const Tensor& weight, const Tensor& transitions,
+                                  const Tensor& sums, const Tensor& transition_sums) {
+  const std::shared_ptr<Held> held = registry.find(number, true);
+  held->check(weight, transitions, kDtype);
+  held->check(sums, transition_sums, ScalarType::Double);
+  return held;
+}
+
+void load_online(int64_t number, Tensor weight, Tensor transitions, Tensor sums,
+                 Tensor transition_sums) {
+  const auto held = find_online(number, weight, transitions, sums, transition_sums);
+  const std::lock_guard lock(held->busy);
+  held->online->load({pointer<Scalar>(weight), pointer<Scalar>(transitions)},
+                     {pointer<double>(sums), pointer<double>(transition_sums)}, pool());
+}
+
+void store_online(int64_t number, Tensor weight, Tensor transitions, Tensor sums,
+                  Tensor transition_sums) {
+  const auto held = find_online(number, weight, transitions, sums, transition_sums);
+  const std::lock_guard lock(held->busy);
+  held->online->store({pointer<Scalar>(weight), pointer<Scalar>(transitions)},
+                      {pointer<double>(sums), pointer<double>(transition_sums)}, pool());
+}
+
+double run_online(int64_t number, Tensor order, int64_t first_step) {
+  const std::shared_ptr<Held> held = registry.find(number, true);
+  order = checked(order, "order", ScalarType::Long, {order.numel()}, order);
+  check_range(pointer<int64_t>(order), order.numel(), held->sequences, "order");
+  const std::lock_guard lock(held->busy);
+  return held->online->run({pointer<int64_t>(order), size_t(order.numel())}, first_step);
+}
+
 }  // namespace
 
+#define CRF_TASK_SCHEMA                                                            \
+  "Tensor weight, Tensor? offsets, Tensor? columns, Tensor scored_pairs, Tensor? " \
+  "ends, " CRF_BAGS_SCHEMA ", Tensor sequence_offsets, Tensor labels, Tensor? sequence_weights"
+
 CRF_LIBRARY(library) {
-  library.def(
-      "make_engine(Tensor weight, Tensor? offsets, Tensor? columns, Tensor "
-      "scored_pairs, Tensor? ends, " CRF_BAGS_SCHEMA
-      ", Tensor sequence_offsets, Tensor labels, Tensor? row_shares, Tensor? transition_shares,"
-      " float? meta_lr, float trace_decay) -> int");
+  library.def("make_engine(" CRF_TASK_SCHEMA
+              ", Tensor? row_shares, Tensor? transition_shares,"
+              " float? meta_lr, float trace_decay) -> int");
+  library.def("make_online(" CRF_TASK_SCHEMA
+              ", Tensor free_pairs, float? most, float slack, bool error_sensitive) -> int");
   library.def("drop_engine(int engine) -> ()");
   library.def("load(int engine, int plane, Tensor weight, Tensor transitions) -> ()");
   library.def("store(int engine, int plane, Tensor(a!) weight, Tensor(b!) transitions) -> ()");
   library.def("run(int engine, Tensor order, int batch_size, Tensor? schedule) -> Tensor");
+  library.def(
+      "load_online(int engine, Tensor weight, Tensor transitions, Tensor sums,"
+      " Tensor transition_sums) -> ()");
+  library.def(
+      "store_online(int engine, Tensor(a!) weight, Tensor(b!) transitions, Tensor(c!) sums,"
+      " Tensor(d!) transition_sums) -> ()");
+  library.def("run_online(int engine, Tensor order, int first_step) -> float");
 }
 
 CRF_LIBRARY_IMPL(CPU, library) {
@@ -187,6 +280,10 @@ CRF_LIBRARY_IMPL(CPU, library) {
   library.impl("load", TORCH_BOX(&load));
   library.impl("store", TORCH_BOX(&store));
   library.impl("run", TORCH_BOX(&run));
+  library.impl("make_online", TORCH_BOX(&make_online));
+  library.impl("load_online", TORCH_BOX(&load_online));
+  library.impl("store_online", TORCH_BOX(&store_online));
+  library.impl("run_online", TORCH_BOX(&run_online));
 }
 
 CRF_LIBRARY_IMPL(CompositeExplicitAutograd, library) {

@@ -51,17 +51,20 @@ struct CheckedPlan : Plan {
   }
 };
 
-// The tensors are in the order of Stretch's fields.
+// The tensors are in the order of Stretch's fields. The last may be left out.
 Stretch<Scalar> stretch_of(const Tensors& parts, const CheckedPlan& plan, const Tensor& beside) {
-  require(parts.size() == 8, "a stretch is 8 tensors, got ", parts.size());
-  return {memory_of<int64_t>(parts[0], "sequence_offsets", plan.sequences + plan.steps, beside),
-          memory_of<int64_t>(parts[1], "token_offsets", plan.tokens + 1, beside),
-          memory_of<int64_t>(parts[2], "labels", plan.tokens, beside),
-          memory_of<int32_t>(parts[3], "attributes", plan.entries, beside),
-          memory_if_any<Scalar>(parts[4], "values", plan.entries, beside),
-          {memory_of<int32_t>(parts[5], "keys", plan.entries, beside),
-           memory_of<int32_t>(parts[6], "tokens", plan.entries, beside),
-           memory_if_any<Scalar>(parts[7], "values", plan.entries, beside)}};
+  require(parts.size() == 8 || parts.size() == 9, "a stretch is 8 or 9 tensors, got ",
+          parts.size());
+  return {
+      memory_of<int64_t>(parts[0], "sequence_offsets", plan.sequences + plan.steps, beside),
+      memory_of<int64_t>(parts[1], "token_offsets", plan.tokens + 1, beside),
+      memory_of<int64_t>(parts[2], "labels", plan.tokens, beside),
+      memory_of<int32_t>(parts[3], "attributes", plan.entries, beside),
+      memory_if_any<Scalar>(parts[4], "values", plan.entries, beside),
+      {memory_of<int32_t>(parts[5], "keys", plan.entries, beside),
+       memory_of<int32_t>(parts[6], "tokens", plan.entries, beside),
+       memory_if_any<Scalar>(parts[7], "values", plan.entries, beside)},
+      parts.size() == 9 ? memory_of<Scalar>(parts[8], "weights", plan.sequences, beside) : nullptr};
 }
 
 // A stretch whose hits are not sorted yet. `values` is empty if all are 1.

@@ -143,7 +143,7 @@ def test_an_epoch_cut_into_several_calls_gives_the_same_bits(monkeypatch):
     labels, start = random_labels(batch, 40), random_model(30, 40).float()
     whole, whole_losses = trained(start, batch, labels, epochs=2, batch_size=2)
 
-    monkeypatch.setattr(stepping, "_FLOPS_A_CALL", 2 * batch.num_tokens * 40 * 40)
+    monkeypatch.setattr(stepping, "FLOPS_A_CALL", 2 * batch.num_tokens * 40 * 40)
     run = Run(start, batch, labels, Settings(epochs=2, batch_size=2))
     engine = run._optimizer._engine = Mock(wraps=run._optimizer._engine)
     assert [run.epoch().loss for _ in range(2)] == whole_losses

@@ -25,6 +25,9 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
         {"meta_lr": -1},
         {"trace_decay": 1.5},
         {"damping": "no"},
+        {"pa_type": 3},
+        {"pa_c": 0},
+        {"averaging": 1},
     ],
 )
 def test_bad_values(option):
@@ -40,6 +43,8 @@ def test_bad_values(option):
         ({"optimizer": "smd", "l1": 1}, "smd optimizer can't use l1.* lbfgs"),
         ({"optimizer": "lbfgs", "batch_size": 8}, "can't use batch_size.* sgd or smd"),
         ({"optimizer": "lbfgs", "schedule": "linear"}, "can't use schedule"),
+        ({"optimizer": "ap", "pa_c": 1}, r"ap optimizer can't use pa_c \(--pa-c\).* pa"),
+        ({"averaging": False}, "sgd optimizer can't use averaging"),
         ({"l1": 1, "lr": 0.1}, "lbfgs optimizer, which l1 needs, can't use lr"),
     ],
 )

@@ -22,6 +22,7 @@ struct Task {
   const int32_t* columns = nullptr;
   const bool* scored_pairs = nullptr;  // [labels, labels]: false where a transition is always 0
   const Scalar* ends = nullptr;  // [2, labels]: fixed scores of a first and a last label; optional
+  const Scalar* weights = nullptr;  // [sequences]: a factor on each one's gradient; optional
 };
 
 // A number for each weight, shaped like the model's parameters.

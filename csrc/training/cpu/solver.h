@@ -11,8 +11,9 @@ template <class Number>
 struct alignas(64) Part {
   std::vector<int64_t> sequences;
   std::vector<int64_t> offsets, tags;  // of their tokens, packed
+  std::vector<Plain<Number>> weights;  // of the sequences; empty if all are 1
   std::vector<double> likelihoods;
-  // Gradients of the negative log-likelihood.
+  // Gradients of the weighted negative log-likelihood.
   Pointer<Number> rows, transitions;
   Buffer<Plain<Number>> row_memory, transition_memory;
 };
@@ -49,15 +50,23 @@ class Solver {
       const Rows gradients = part.rows + first * row_step_;
       start_from(transitions, length, scores);
       score(table, part, n, scores);
+      const bool is_weighted = !part.weights.empty() && part.weights[n] != 1;
+      const Rows pair_sums = is_weighted ? carve(own_sums_, 1, width) : part.transitions;
+      if (is_weighted) fill_numbers(pair_sums, width);
       double& value = part.likelihoods[n];
       chain::cpu::with_width<Scalar>(
           slots_.labels, [&]<int Fixed>(chain::cpu::Width<Scalar, Fixed> labels) {
             value = EdgeChain<Number, Fixed>(slots_, map_, labels, scores, gradients,
                                              part.tags.data() + first, length, trellis_)
-                        .solve(part.transitions);
+                        .solve(pair_sums);
           });
       if (std::isnan(value)) {
-        value = redo(scores, part.tags.data() + first, length, gradients, part.transitions);
+        value = redo(scores, part.tags.data() + first, length, gradients, pair_sums);
+      }
+      if (!is_weighted) continue;
+      for (int64_t k = 0; k < length * row_step_; ++k) value_of(gradients)[k] *= part.weights[n];
+      for (int k = 0; k < kParts<Number> * width; ++k) {
+        value_of(part.transitions)[k] += part.weights[n] * value_of(pair_sums)[k];
       }
     }
   }
@@ -103,7 +112,8 @@ class Solver {
     std::fill_n(value_of(part.rows), tokens * row_step_, Scalar(0));  // the padding too
     for (int64_t n = 0; n < count; ++n) score(table, part, n, scores + part.offsets[n] * row_step_);
     solve_generally(Layout::packed(count, tokens, part.offsets.data()), part.tags.data(),
-                    {scores, part.rows}, {transitions, part.transitions}, part.likelihoods.data());
+                    {scores, part.rows}, {transitions, part.transitions}, part.likelihoods.data(),
+                    part.weights.empty() ? nullptr : part.weights.data());
   }
 
   // One sequence on whole matrices, which the chain's kernels solve in log space if they must.
@@ -136,7 +146,7 @@ class Solver {
   };
 
   void solve_generally(Layout layout, const int64_t* tags, Scored states, Scored pairs,
-                       double* likelihoods) {
+                       double* likelihoods, const Scalar* weights = nullptr) {
     chain::Problem<Number> problem{.layout = layout,
                                    .labels = slots_.labels,
                                    .emissions = value_of(states.scores),
@@ -146,7 +156,10 @@ class Solver {
                                    .tags = tags};
     if constexpr (kIsDual<Number>) problem.emission_tangents = states.scores.tangent;
     general_.run(problem,
-                 {.emissions = states.gradients, .transitions = pairs.gradients, .factor = -1},
+                 {.emissions = states.gradients,
+                  .transitions = pairs.gradients,
+                  .weights = weights,
+                  .factor = -1},
                  array_of<Wide<Number>>(likelihoods, unwanted_.reserve(layout.sequences)));
   }
 
@@ -157,7 +170,7 @@ class Solver {
   const int64_t row_step_;
   chain::cpu::ForwardBackward<Number> general_;
   Buffer<double> unwanted_;  // the likelihoods' tangents
-  Buffer<Scalar> scores_, trellis_, matrices_;
+  Buffer<Scalar> scores_, trellis_, matrices_, own_sums_;
 };
 
 }  // namespace crf::training::cpu

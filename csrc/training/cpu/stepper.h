@@ -27,6 +27,7 @@ class Stepper final : public Engine<Plain<Number>> {
         offsets_(task.corpus.offsets, task.corpus.offsets + task.corpus.sequences + 1),
         tags_(task.tags, task.tags + task.corpus.tokens),
         ends_(task.ends, task.ends + (task.ends ? 2 * task.labels : 0)),
+        sequence_weights_(task.weights, task.weights + (task.weights ? task.corpus.sequences : 0)),
         slots_(task, owned),
         map_(slots_),
         entries_(task, slots_, owned, threads),
@@ -138,11 +139,13 @@ class Stepper final : public Engine<Plain<Number>> {
       __builtin_prefetch(tags_.data() + offsets_[sequence]);
     }
     part.tags.clear();
+    part.weights.clear();
     part.offsets.assign(1, 0);
     for (const int64_t sequence : part.sequences) {
       part.tags.insert(part.tags.end(), tags_.data() + offsets_[sequence],
                        tags_.data() + offsets_[sequence + 1]);
       part.offsets.push_back(part.tags.size());
+      if (!sequence_weights_.empty()) part.weights.push_back(sequence_weights_[sequence]);
     }
   }
 
@@ -237,7 +240,7 @@ class Stepper final : public Engine<Plain<Number>> {
 
   const Method method_;
   const std::vector<int64_t> offsets_, tags_;
-  const std::vector<Scalar> ends_;
+  const std::vector<Scalar> ends_, sequence_weights_;
   const Slots slots_;
   const PairMap<Scalar> map_;
   const Entries<Scalar> entries_;

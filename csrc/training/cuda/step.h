@@ -40,6 +40,7 @@ class Step {
     bags_ = {tokens, entry + entries, stretch.token_offsets + token, stretch.attributes,
              stretch.values};
     likelihoods_ = training.likelihoods + begin;
+    weights_ = stretch.weights ? stretch.weights + begin : nullptr;
     const Hits<Scalar>& hits = stretch.hits;
     descent_ = Descent<Rule>{.rule = training.rule,
                              .rows = rows,
@@ -112,7 +113,7 @@ class Step {
 
   chain::Gradients<Scalar> of_loss(int part) const {
     const Scores<Scalar>& out = descent_.gradients[part];
-    return {.emissions = out.states, .transitions = out.pairs, .factor = -1};
+    return {.emissions = out.states, .transitions = out.pairs, .weights = weights_, .factor = -1};
   }
 
   const Queue queue_;
@@ -122,6 +123,7 @@ class Step {
   chain::Problem<Scalar> problem_;
   void* chain_scratch_;
   Scalar* likelihoods_;
+  const Scalar* weights_;
   Descent<Rule> descent_;
 };
 

@@ -46,6 +46,7 @@ struct Stretch {
   int32_t* attributes;        // [entries]
   Scalar* values;             // [entries], optional
   Hits<Scalar> hits;          // [entries]: in the same order at first, and then by key
+  const Scalar* weights;      // [sequences], optional: a factor on each one's gradient
 };
 
 // A block for each sequence.

@@ -1,0 +1,144 @@
+"""Runs of ap and pa, against python-crfsuite and through the tagger."""
+
+import gzip
+from itertools import product
+
+import pytest
+import torch
+
+from crf_torch import SparseBatch, SparseCRF
+from crf_torch.training import Settings, online, train_epochs
+from crf_torch.training.outcome import check_useful
+from crf_torch.training.run import Run
+from crf_torch.training.workers import Workers
+from tests.sparse.corpora import random_batch, random_labels
+from tests.training.peers import crfsuite_items, crfsuite_weights, trained_crfsuite
+
+CPU = torch.device("cpu")
+PEER_NAMES = {"pa_type": "type", "pa_c": "c"}
+
+
+@pytest.mark.parametrize("weights", ["observed", "all"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "ap"},
+        {"optimizer": "pa"},
+        *(
+            {"optimizer": "pa", "pa_type": kind, "pa_c": 0.05, switch: False}
+            for kind, switch in product(range(3), ["error_sensitive", "averaging"])
+        ),
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+def test_copies_of_one_sequence_give_crfsuites_losses_and_weights(tmp_path, options, weights):
+    """The order can't matter there."""
+    one = random_batch([40], attributes=12, most=6, valued=True)
+    gold = random_labels(one, 4)
+    gold[:4] = torch.arange(4)
+    batch, tokens = one.select([0, 0, 0])
+    model = SparseCRF(12, 4, observed=(one, gold) if weights == "observed" else None)
+    epochs = list(train_epochs(model, batch, gold[tokens], Settings(**options, epochs=4)))
+
+    given = {PEER_NAMES.get(name, name): value for name, value in options.items()}
+    given |= {f"feature.possible_{each}": weights == "all" for each in ("states", "transitions")}
+    algorithm, given["max_iterations"] = given.pop("optimizer"), 4
+    peer, losses = trained_crfsuite(tmp_path / "model", batch, gold[tokens], algorithm, given)
+    assert [epoch.loss for epoch in epochs] == pytest.approx(losses, rel=1e-4)
+    ours = model.emissions(SparseBatch.from_lists([[[a] for a in range(12)]])), model.transitions
+    torch.testing.assert_close(ours, crfsuite_weights(peer, 12, 4), rtol=1e-4, atol=1e-4)
+
+
+def treebank(path, ids, labels):
+    sentences, gold = [], []
+    for block in gzip.decompress(path.read_bytes()).decode().strip().split("\n\n"):
+        rows = [row for line in block.split("\n") if (row := line.split("\t"))[0].isdigit()]
+        words = ["", *(row[1] for row in rows), ""]
+        sentences.append([])
+        for before, word, after in zip(words, words[1:], words[2:], strict=False):
+            texts = word.lower(), before.lower(), after.lower(), word[-2:], word[-3:], word[:2]
+            names = enumerate([*texts, word.istitle(), word.isdigit()])
+            sentences[-1].append([ids.setdefault(name, len(ids)) for name in names])
+        gold += [labels.setdefault(row[3], len(labels)) for row in rows]
+    return SparseBatch.from_lists(sentences), torch.tensor(gold)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["ap", "pa"])
+def test_accuracy_on_a_treebank_is_crfsuites(data_dir, tmp_path, optimizer):
+    """The two shuffle differently, and a seed alone moves the accuracy by about 0.1 points."""
+    ids, labels = {}, {}
+    (train, gold), (test, answers) = (
+        treebank(data_dir / "ud-ewt" / f"{name}.conllu.gz", ids, labels)
+        for name in ("train", "test")
+    )
+    model = SparseCRF(len(ids), len(labels), observed=(train, gold))
+    list(train_epochs(model, train, gold, Settings(optimizer=optimizer, epochs=5)))
+    peer = trained_crfsuite(tmp_path / "model", train, gold, optimizer, {"max_iterations": 5})[0]
+    theirs = torch.tensor([int(tag) for items in crfsuite_items(test) for tag in peer.tag(items)])
+    ours, theirs = ((tags == answers).double().mean() for tags in (model.viterbi(test)[0], theirs))
+    assert ours > 0.92 and abs(ours - theirs) < 0.002
+
+
+def separable():
+    batch = SparseBatch.from_lists([[[0], [1], [2]], [], [[2], [2]], [[1]]])
+    return SparseCRF(3, 3), batch, batch.attributes.long()
+
+
+@pytest.mark.parametrize("optimizer", ["ap", "pa"])
+def test_a_run_ends_with_the_first_epoch_that_makes_no_mistake(optimizer):
+    settings = Settings(optimizer=optimizer)
+    run, losses = Run(*separable(), settings), []
+    while not run.finished:
+        losses.append(run.epoch().loss)
+    assert run.plan.epochs == 100 and 1 < len(losses) < 10 and losses.index(0) == len(losses) - 1
+    resumed = Run(*separable(), settings)
+    resumed.load_state_dict(run.state_dict(), len(losses))
+    assert resumed.finished
+
+
+def test_a_mistake_that_no_weight_can_mend_moves_nothing():
+    batch, model = SparseBatch.from_lists([[[]]]), SparseCRF(1, 2)
+    settings = Settings(optimizer="pa", pa_type=0, epochs=2)
+    assert [e.loss for e in train_epochs(model, batch, torch.tensor([1]), settings)] == [1, 1]
+    assert not model.weight.any() and not model.transitions.any()
+
+
+def test_only_the_seed_changes_the_result(monkeypatch):
+    """Neither storing between epochs does, nor cutting an epoch into several calls."""
+    batch = random_batch()
+    labels = random_labels(batch, 5)
+
+    def result(seed, stores=False):
+        run = Run(SparseCRF(30, 5), batch, labels, Settings(optimizer="pa", epochs=3, seed=seed))
+        while not run.finished:
+            run.epoch()
+            if stores or run.finished:
+                run.store()
+        return run.weights.weight
+
+    first = result(1)
+    monkeypatch.setattr(online, "FLOPS_A_CALL", 1000)
+    assert result(1, stores=True).equal(first) and not result(2).equal(first)
+
+
+def test_a_perceptrons_poor_likelihood_is_no_divergence():
+    batch = random_batch()
+    model, labels = SparseCRF(30, 5), random_labels(batch, 5)
+    model.weight.data[:, 0] = 1e4
+    check_useful(model, batch, labels, Settings(optimizer="ap").plan(CPU, 9))
+    with pytest.raises(FloatingPointError, match="no better than the commonest"):
+        check_useful(model, batch, labels, Settings().plan(CPU, 9))
+
+
+@pytest.mark.parametrize("optimizer", ["ap", "pa"])
+def test_what_they_cannot_do_is_refused_by_name(optimizer):
+    for name in ("l1", "l2", "lr", "batch_size"):
+        with pytest.raises(ValueError, match=f"the {optimizer} optimizer can't use {name} "):
+            Settings(optimizer=optimizer, **{name: 1})
+    settings = Settings(optimizer=optimizer, l1=0, l2=0)
+    assert settings.whole_corpus_reason == f"the {optimizer} optimizer"
+    with pytest.raises(ValueError, match=f"the {optimizer} optimizer needs the whole corpus"):
+        settings.plan(CPU)
+    with pytest.raises(ValueError, match=f"the {optimizer} optimizer runs in one process only"):
+        Run(*separable(), settings, Workers(0, 2))
