@@ -131,7 +131,7 @@ class CRF(BaseEstimator):
         return np.array(self._fitted()._marginals_of_all(X), dtype=object)
 
     def predict_marginals_single(self, xseq: Any) -> list[dict[str, float]]:
-        return self._fitted()._marginals_of_all([xseq])[0]
+        return self._fitted()._marginals_of_one(xseq)
 
     def score(self, X: Any, y: Any) -> float:
         """The share of the tokens that get their label. One that training lacked is a miss."""

@@ -47,7 +47,9 @@ def each_list(rows: Any, name: str, holding: str, first: int = 0) -> Iterator[li
 
 def each_row(rows: Any, name: str, holding: str) -> Iterator[Any]:
     if type(rows) is not list and not _is_series(rows):
-        raise TypeError(f"{name} must hold a list of {holding} a sequence, got {_shown(rows)}")
+        raise TypeError(
+            f"{name} must hold a list of {holding} for each sequence, got {_shown(rows)}"
+        )
     return iter(rows)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +48,11 @@ class DictTagger:
         self._names = np.array(pipeline.labels, dtype=object)
         self._current: Packed | None = None
         self._current_marginals: NDArray[np.float32] | None = None
-        self._table = _as_table(crf) if device.type == "cpu" else None
+        table = _as_table(crf) if device.type == "cpu" else None
+        self._quickest = crf if table is None else table
         self._tag_at_once = None
-        if self._table is not None and crf.num_labels <= _MOST_LABELS_AT_ONCE:
-            weights = self._table.weight.data, self._table.transitions.data
+        if table is not None and crf.num_labels <= _MOST_LABELS_AT_ONCE:
+            weights = table.weight.data, table.transitions.data
             self._tag_at_once = self._finder.tagging(*weights, pipeline.labels)
 
     def labels(self) -> list[str]:
@@ -96,12 +97,11 @@ class DictTagger:
             rows += _split(self._names[self._decode(part)].tolist(), part)
         return rows
 
+    def _marginals_of_one(self, xseq: Any) -> list[dict[str, float]]:
+        return self._marginal_dicts(self._find_one(xseq))
+
     def _marginals_of_all(self, X: Any) -> list[list[dict[str, float]]]:
-        labels, rows = self._pipeline.labels, []
-        for part in self._parts(X):
-            tokens = self._marginals(part).tolist()
-            rows += _split([dict(zip(labels, token, strict=False)) for token in tokens], part)
-        return rows
+        return [row for part in self._parts(X) for row in _split(self._marginal_dicts(part), part)]
 
     def _accuracy(self, X: Any, y: Any) -> float:
         decoded = [(self._decode(part), np.diff(part[2].numpy())) for part in self._parts(X)]
@@ -157,12 +157,18 @@ class DictTagger:
             first += size
 
     def _decode(self, packed: Packed) -> NDArray[np.int64]:
-        batch = SparseBatch(*packed).to(self._device)
-        return (self._table or self._crf).viterbi(batch).tags.cpu().numpy()
+        return self._quickest.viterbi(self._batch(packed)).tags.cpu().numpy()
 
     def _marginals(self, packed: Packed) -> NDArray[np.float32]:
-        batch = SparseBatch(*packed).to(self._device)
-        return (self._table or self._crf).marginals(batch).cpu().numpy()
+        return self._quickest.marginals(self._batch(packed)).cpu().numpy()
+
+    def _marginal_dicts(self, packed: Packed) -> list[dict[str, float]]:
+        tokens = self._marginals(packed).tolist()
+        return list(map(dict, map(zip, repeat(self._pipeline.labels), tokens)))
+
+    def _batch(self, packed: Packed) -> SparseBatch:
+        batch = SparseBatch(*packed)
+        return batch if self._device.type == "cpu" else batch.to(self._device)
 
     def _sequence(self) -> Packed:
         if self._current is None:
