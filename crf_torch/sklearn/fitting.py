@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from crf_torch.data.batch import SparseBatch
@@ -92,7 +93,7 @@ def _train(
             "scores": {},
             "loss": epoch.loss + (0 if full_batch else chosen.get("c2", 0) * square),
             "feature_norm": square**0.5,
-            "active_features": sum(int(each.count_nonzero()) for each in run.weights),
+            "active_features": sum(map(_count_nonzero, run.weights)),
             "time": epoch.seconds,
         }
         if full_batch:
@@ -104,6 +105,12 @@ def _train(
             print(describe_iteration(iteration), flush=True)
         if _has_converged(log.iterations, chosen, sequences):
             break
+
+
+def _count_nonzero(weights: torch.Tensor) -> int:
+    if weights.is_cpu:  # where NumPy is several times as quick
+        return int(np.count_nonzero(weights.numpy() != 0))
+    return int(weights.count_nonzero())
 
 
 def _has_converged(

@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from crf_torch.data.files import FilePath
+from crf_torch.interop import read_crfsuite_model
+from crf_torch.interop.crfsuite import MAGIC
 from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.output import check_folder, check_output
 from crf_torch.tagger.pipeline import Pipeline
@@ -19,8 +21,6 @@ _CPU = torch.device("cpu")
 def read_model(path: FilePath) -> Pipeline:
     """Ours or CRFsuite's, on the CPU."""
     if _is_crfsuite_model(path):
-        from crf_torch.interop import read_crfsuite_model
-
         return read_crfsuite_model(path)
     pipeline = load_model(path, _CPU)
     if pipeline.template is not None:
@@ -55,4 +55,4 @@ def _is_crfsuite_model(path: FilePath) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return file.read(4) == b"lCRF"
+        return file.read(len(MAGIC)) == MAGIC

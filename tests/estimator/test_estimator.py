@@ -53,8 +53,8 @@ def test_parts_and_large_models_change_no_result(fitted, monkeypatch):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_negative_and_huge_values_are_kept_and_finite(algorithm):
-    rows = [[{"low": -1.0}, {"huge": 1e5}], [{"huge": 1e5}, {"low": -2.0}, {"bias": 1}]] * 3
-    labels = [["a", "b"], ["b", "a", "c"]] * 3
+    rows = [[{"bias": 1}], [{"huge": 1e5}, {"low": -2.0}], [{"low": -1.0}]] * 3
+    labels = [["c"], ["b", "a"], ["a"]] * 3
     crf = CRF(algorithm, min_freq=2, max_iterations=30).fit(rows, labels)
     assert crf.state_features_["low", "a"] < 0 < crf.state_features_["huge", "b"]
     assert crf.predict_single([{"low": -1.0}]) == ["a"]
@@ -84,7 +84,7 @@ def test_degenerate_data_gives_a_model_that_pickles(algorithm):
     one_label = CRF(algorithm, max_iterations=2).fit([[], [["a"], {}]], [[], [b"x", np.str_("x")]])
     assert pickle.loads(pickle.dumps(one_label)).predict_single([{}, ["b"]]) == ["x", "x"]
     assert one_label.attributes_ == [] and one_label.state_features_ == {}
-    odd_names = CRF(algorithm, max_iterations=9).fit([[[""]], [[b"\xff"]]], [["x"], [""]])
+    odd_names = CRF(algorithm, max_iterations=9).fit([[{}], [["", b"\xff"]]], [["x"], [""]])
     assert sorted(pickle.loads(pickle.dumps(odd_names)).attributes_) == ["", "\udcff"]
 
 
