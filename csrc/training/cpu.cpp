@@ -178,7 +178,7 @@ int64_t make_online(Tensor weight, OptionalTensor offsets, OptionalTensor column
   for (int64_t pair = 0; pair < free_pairs.numel(); ++pair) {
     require(given.task.scored_pairs[pair] || !rule.free_pairs[pair], "a free pair must be scored");
   }
-  held.online = make_online_engine(given.task, rule, pool());
+  held.online = make_online_engine(given.task, rule);
   return registry.add(given.held);
 }
 

@@ -1,17 +1,22 @@
 // The CPU engine for the averaged perceptron and passive-aggressive updates. It shares the working
-// copy's layout, and the sums of scores, with the engine for SGD.
+// copy's layout with the engine for SGD.
 #include "training/cpu/online.h"
 
+#include <utility>
+
 #include "training/cpu/decoder.h"
-#include "training/cpu/rows.h"
+#include "training/cpu/token_units.h"
 
 namespace crf::training::cpu {
 namespace {
 
+Threads one_thread() {
+  return {1, [](int, const std::function<void(int)>& work) { work(0); }};
+}
+
 class Corrector final : public OnlineEngine {
  public:
-  Corrector(const Task<float>& task, const OnlineRule& rule, const Threads& threads,
-            std::vector<Owned> owned = {})
+  Corrector(const Task<float>& task, const OnlineRule& rule, std::vector<Owned> owned = {})
       : rule_(rule),
         offsets_(task.corpus.offsets, task.corpus.offsets + task.corpus.sequences + 1),
         tags_(task.tags, task.tags + task.corpus.tokens),
@@ -19,8 +24,10 @@ class Corrector final : public OnlineEngine {
         sequence_weights_(task.weights, task.weights + (task.weights ? task.corpus.sequences : 0)),
         free_pairs_(rule.free_pairs, rule.free_pairs + task.labels * task.labels),
         slots_(task, owned),
-        entries_(task, slots_, owned, threads),
-        decoder_(slots_) {
+        units_(task, slots_, owned),
+        decoder_(slots_),
+        is_weight_(slots_.size) {
+    slots_.for_each_weight(one_thread(), [&](int64_t, int64_t slot) { is_weight_[slot] = true; });
     std::fill_n(weights_.reserve(slots_.size), slots_.size, 0.f);
     std::fill_n(sums_.reserve(slots_.size), slots_.size, 0.0);
     std::fill_n(difference_.reserve(slots_.size), slots_.size, 0.f);
@@ -53,12 +60,7 @@ class Corrector final : public OnlineEngine {
   double run(std::span<const int64_t> order, int64_t first_step) override {
     double loss = 0;
     for (size_t n = 0; n < order.size(); ++n) {
-      if (n + 2 < order.size()) {
-        entries_.prefetch_offsets(order[n + 2]);
-        __builtin_prefetch(&offsets_[order[n + 2]]);
-        entries_.prefetch_start(order[n + 1]);
-        __builtin_prefetch(tags_.data() + offsets_[order[n + 1]]);
-      }
+      if (n + 4 < order.size()) prefetch(&order[n]);
       loss += step(order[n], first_step + n);
     }
     return loss;
@@ -80,6 +82,15 @@ class Corrector final : public OnlineEngine {
   };
 
   float* transitions() const { return weights_.data() + slots_.transitions.first_slot; }
+
+  // Each coming sequence advances a stage.
+  void prefetch(const int64_t* order) const {
+    __builtin_prefetch(&offsets_[order[4]]);
+    units_.prefetch_offsets(offsets_[order[3]], offsets_[order[3] + 1]);
+    units_.prefetch_lists(offsets_[order[2]], offsets_[order[2] + 1]);
+    units_.prefetch_first_units(offsets_[order[1]], weights_.data());
+    __builtin_prefetch(tags_.data() + offsets_[order[1]]);
+  }
 
   // Returns the sequence's loss.
   double step(int64_t sequence, int64_t number) {
@@ -108,13 +119,9 @@ class Corrector final : public OnlineEngine {
   const float* score(int64_t sequence, int64_t length) {
     const int width = slots_.row_width, labels = slots_.labels;
     float* const scores = scores_.reserve(length * width);
-    std::fill_n(scores, length * width, 0.f);
+    units_.sum(offsets_[sequence], offsets_[sequence + 1], weights_.data(), scores);
     for (int64_t t = 1; slots_.has_edges() && t < length; ++t) {
-      std::copy_n(transitions(), slots_.transitions.width, scores + t * width);
-    }
-    for (int kind = 0; kind < kKinds; ++kind) {
-      const EntryList<float> list = entries_.of(sequence, kind, 0, entries_.shards());
-      if (list.count) UnitPass<float>(slots_, kind, list, weights_.data(), scores).sum();
+      for (int n = 0; n < slots_.transitions.width; ++n) scores[t * width + n] += transitions()[n];
     }
     float *const first = scores + slots_.first_state(), *const last = first + (length - 1) * width;
     for (int j = 0; j < labels && !ends_.empty(); ++j) {
@@ -143,46 +150,35 @@ class Corrector final : public OnlineEngine {
   // Lists the gold path's features less the best one's in changes_, and returns their squared norm.
   double subtract(int64_t sequence, Paths paths) {
     changes_.clear();
-    for (int kind = 0; kind < kKinds; ++kind) {
-      const auto [entries, values, count] = entries_.of(sequence, kind, 0, entries_.shards());
-      for (int64_t n = 0; n < count; ++n) {
-        const auto [unit, t] = entries[n];
-        const bool states = kind != kPairRow && paths.differ_at(t);
-        const bool pairs = kind != kStateRow && slots_.has_edges() && paths.differ_into(t);
-        if (!states && !pairs) continue;
-        const float value = values ? values[n] : 1;
-        for (const auto [path, amount] : {std::pair(paths.gold, value), {paths.best, -value}}) {
-          if (states) note(kind, unit, slots_.first_state() + path[t], amount);
-          if (pairs) note(kind, unit, decoder_.column_of(path[t - 1], path[t]), amount);
+    for (int64_t t = 0; t < paths.length; ++t) {
+      if (!paths.differ_at(t) && !paths.differ_into(t)) continue;
+      const int64_t token = offsets_[sequence] + t;
+      for (const auto [path, sign] : {std::pair(paths.gold, 1.f), {paths.best, -1.f}}) {
+        if (paths.differ_at(t)) note_units(token, kStateRow, slots_.first_state() + path[t], sign);
+        const int column = t > 0 ? decoder_.column_of(path[t - 1], path[t]) : -1;
+        if (column < 0) continue;
+        if (slots_.has_edges()) note_units(token, kPairRow, column, sign);
+        if (free_pairs_[path[t - 1] * slots_.labels + path[t]]) {
+          note(slots_.transitions.first_slot + column, sign);
         }
-      }
-    }
-    for (int64_t t = 1; t < paths.length; ++t) {
-      if (!paths.differ_into(t)) continue;
-      for (const auto [path, amount] : {std::pair(paths.gold, 1.f), {paths.best, -1.f}}) {
-        if (!free_pairs_[path[t - 1] * slots_.labels + path[t]]) continue;
-        note(slots_.transitions.first_slot + decoder_.column_of(path[t - 1], path[t]), amount);
       }
     }
     return merge_changes();
   }
 
-  // For the unit's weight that scores this column of a token's scores, if it has one.
-  void note(int kind, int64_t unit, int column, float amount) {
-    if (column < 0) return;
-    const Units& units = slots_.units[kind];
-    if (kind == kPiece) {
+  // For the token's weights that score this column, which lie in rows of this kind or in pieces.
+  void note_units(int64_t token, Kind kind, int column, float sign) {
+    const Units& rows = slots_.units[kind];
+    const int at = column - rows.first_column;
+    units_.for_each(token, kind, [&](int64_t slot, float value) {
+      if (is_weight_[slot + at]) note(slot + at, sign * value);
+    });
+    units_.for_each(token, kPiece, [&](int64_t slot, float value) {
+      const int32_t* const columns = &slots_.piece_columns[slot - slots_.units[kPiece].first_slot];
       for (int n = 0; n < kPieceWidth; ++n) {
-        if (slots_.piece_columns[unit * kPieceWidth + n] != column) continue;
-        note(units.slot(unit) + n, amount);
+        if (columns[n] == column) note(slot + n, sign * value);
       }
-      return;
-    }
-    const unsigned at = column - units.first_column;
-    if (units.masks.empty() ||
-        units.masks[unit * units.mask_words() + at / kMaskBits] >> at % kMaskBits & 1) {
-      note(units.slot(unit) + at, amount);
-    }
+    });
   }
 
   void note(int64_t slot, float amount) {
@@ -218,8 +214,9 @@ class Corrector final : public OnlineEngine {
   const std::vector<float> ends_, sequence_weights_;
   const std::vector<uint8_t> free_pairs_;
   const Slots slots_;
-  const Entries<float> entries_;
+  const TokenUnits units_;
   Decoder decoder_;
+  std::vector<bool> is_weight_;         // [slots]
   Buffer<float> weights_, difference_;  // [slots]; the second is all 0 between steps
   Buffer<double> sums_;
   Buffer<float> scores_;
@@ -229,9 +226,8 @@ class Corrector final : public OnlineEngine {
 
 }  // namespace
 
-std::unique_ptr<OnlineEngine> make_online_engine(const Task<float>& task, const OnlineRule& rule,
-                                                 const Threads& threads) {
-  return std::make_unique<Corrector>(task, rule, threads);
+std::unique_ptr<OnlineEngine> make_online_engine(const Task<float>& task, const OnlineRule& rule) {
+  return std::make_unique<Corrector>(task, rule);
 }
 
 }  // namespace crf::training::cpu

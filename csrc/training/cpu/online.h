@@ -28,7 +28,6 @@ class OnlineEngine {
   virtual double run(std::span<const int64_t> order, int64_t first_step) = 0;
 };
 
-std::unique_ptr<OnlineEngine> make_online_engine(const Task<float>& task, const OnlineRule& rule,
-                                                 const Threads& threads);
+std::unique_ptr<OnlineEngine> make_online_engine(const Task<float>& task, const OnlineRule& rule);
 
 }  // namespace crf::training::cpu
