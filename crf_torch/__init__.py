@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from crf_torch import distributions, functional, optim
     from crf_torch import plots as plots
+    from crf_torch import sklearn as sklearn
     from crf_torch.chain.constraints import Constraints
     from crf_torch.chain.layer import CRF
     from crf_torch.data.batch import SparseBatch
@@ -25,8 +26,8 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `crf-torch --help` doesn't wait for torch.
-# `plots` stays out of __all__: it needs matplotlib, and `import *` must work without it.
-_SUBMODULES = ("distributions", "functional", "optim", "plots")
+# `import *` leaves out `plots`, which needs matplotlib, and `sklearn`, which would hide another.
+_SUBMODULES = ("distributions", "functional", "optim", "plots", "sklearn")
 _HOMES = {
     "CRF": "chain.layer",
     "Constraints": "chain.constraints",

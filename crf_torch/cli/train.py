@@ -29,6 +29,10 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
     return click.option(flag, type=float, metavar="X", help=help)
 
 
+def _switch(name: str, help: str) -> Callable[[Any], Any]:
+    return click.option(f"--{name}/--no-{name}", default=None, help=help)
+
+
 @click.command(short_help="Train a tagger on a labelled file.")
 @click.argument("file", type=INPUT)
 @click.option(
@@ -67,16 +71,18 @@ def _amount(flag: str, help: str) -> Callable[[Any], Any]:
 @_count("--min-frequency", "Drop attributes that occur fewer times.")
 @_amount("--init-weight", "Every new weight's first value; 0 by default.")
 @click.option("--init", type=INPUT, metavar="MODEL", help="Continue from this saved model.")
-@_choice("--optimizer", "sgd smd lbfgs", "sgd by default; lbfgs with --l1.")
+@_choice("--optimizer", "sgd smd lbfgs ap pa", "sgd by default; lbfgs with --l1.")
 @_choice("--schedule", "linear constant inverse", "How the learning rate falls.")
 @_count("--epochs", "Passes over the data; without it, lbfgs runs until it converges.")
 @_count("--batch-size", "Sequences in each step.")
 @_amount("--lr", "The first learning rate.")
-@click.option(
-    "--damping/--no-damping", default=None, help="Lower the rates of frequent attributes."
-)
+@_switch("damping", "Lower the rates of frequent attributes.")
 @_amount("--meta-lr", "How fast smd adapts each weight's rate.")
 @_amount("--trace-decay", "How much of its history smd keeps at each step, from 0 to 1.")
+@click.option("--pa-type", type=int, metavar="0|1|2", help="How pa limits a step; 1 by default.")
+@_amount("--pa-c", "How large a step pa may take; 1 by default.")
+@_switch("error-sensitive", "Make pa's margin grow with the number of wrong labels; on by default.")
+@_switch("averaging", "Save the mean of pa's weights over all steps; on by default.")
 @_amount("--l1", "Factor on the sum of the weights' sizes in the objective.")
 @_amount("--l2", "Factor on the sum of their squares.")
 @click.option("--seed", type=int, metavar="N", help="For the order of the sequences.")

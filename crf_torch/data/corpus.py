@@ -112,6 +112,9 @@ class Corpus:
     def sequences(self) -> int:
         return len(self.sequence_offsets) - 1
 
+    def sequence_weights(self) -> torch.Tensor | None:
+        return None if self.weights is None else torch.from_numpy(self.weights)
+
     def locate(self, token: int) -> str:
         """Where a token is, in words that can start a message."""
         if self.lines is not None:

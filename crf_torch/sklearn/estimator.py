@@ -195,7 +195,7 @@ class CRF(BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state, log = dict(state), state["training_log_"]
         self._unopened = state.pop("_model_file")
-        vars(self).update(state, training_log_=log and TrainingLog.from_plain(log))
+        self.__dict__.update(state, training_log_=log and TrainingLog.from_plain(log))
 
     def _saved(self) -> bytes | None:
         return self._unopened if self._tagger is None else self._tagger._bytes()

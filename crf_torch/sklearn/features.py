@@ -121,7 +121,9 @@ def _add_collection(
                 raise _Unreadable(TypeError, keys, f"{cause}; a vector is {{key: numpy.array}}")
             entries.append((prefix + text_of(item) or EMPTY_NAME, 1.0))
         return
-    for key, value in (dict.items if isinstance(collection, dict) else Mapping.items)(collection):
+    # The walker reads a dict's own pairs, whatever a subclass overrides.
+    pairs = dict.items(collection) if isinstance(collection, dict) else collection.items()
+    for key, value in pairs:
         if not isinstance(key, str | bytes):
             raise _Unreadable(TypeError, (*keys, key), "a key must be a string")
         name = prefix + text_of(key)

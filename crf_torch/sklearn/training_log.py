@@ -40,7 +40,9 @@ class TrainingLog:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> TrainingLog:
-        return cls(**plain | {"iterations": _with_scores_as(LabelScore._make, plain["iterations"])})
+        log = cls(**plain)
+        log.iterations = _with_scores_as(LabelScore._make, log.iterations)
+        return log
 
 
 def held_out_scores(

@@ -13,7 +13,7 @@ from crf_torch.tagger.checkpoint_file import Checkpoint, checksum
 from crf_torch.tagger.checkpoints import Checkpoints
 from crf_torch.tagger.history import EpochRecord, progress_display, record_from_dict
 from crf_torch.tagger.recipe import Recipe
-from crf_torch.tagger.sharding import build_shard
+from crf_torch.tagger.sharding import build_shard, own_sequences
 from crf_torch.training.outcome import check_useful, objective
 from crf_torch.training.run import Run
 from crf_torch.training.workers import ALONE, Workers
@@ -43,8 +43,11 @@ class Fitting:
         if checkpoint is not None or workers.count > 1:
             inputs = _describe_inputs(corpus, recipe)
             workers.require_same(inputs | recipe.settings.given())
+        self._factors = corpus.sequence_weights()  # on each sequence's loss
         if workers.count > 1:
             pipeline, self._batch, self._tags = build_shard(corpus, recipe, workers)
+            if self._factors is not None:
+                self._factors = self._factors[own_sequences(corpus, workers)]
         else:
             pipeline, self._batch, self._tags = recipe.build(corpus)
         seen = pipeline.sequences_seen + corpus.sequences  # a later stream's rate follows it
@@ -57,7 +60,8 @@ class Fitting:
                 self._scorer = pipeline.scorer(dev)
                 self._dev = list(map(pipeline.index, pipeline.parts(dev)))
         settings = replace(recipe.settings, device=recipe.device)
-        self._run = Run(pipeline.crf, self._batch, self._tags, settings, workers, dev is not None)
+        data = pipeline.crf, self._batch, self._tags
+        self._run = Run(*data, settings, workers, dev is not None, sequence_weights=self._factors)
         self.checkpoints = None
         if checkpoint is not None and workers.is_first:
             identity = inputs | self._describe_run() | {"the dev data": dev and dev.digest()}
@@ -83,7 +87,8 @@ class Fitting:
             for name, weights in self._workers.from_first(best).items():
                 getattr(run.weights, name).copy_(weights)
             if run.plan.optimizer != "lbfgs":
-                check_useful(crf, self._batch, self._tags, run.plan, self._workers)
+                data = crf, self._batch, self._tags
+                check_useful(*data, run.plan, self._workers, sequence_weights=self._factors)
         except FloatingPointError:
             self.remove_checkpoint()  # resuming would only diverge again
             raise
@@ -94,8 +99,8 @@ class Fitting:
 
     def objective(self) -> float:
         """Of the pipeline's weights. Every worker must ask."""
-        plan, crf = self._run.plan, self.pipeline.crf
-        return objective(crf, self._batch, self._tags, plan.l2, plan.l1, self._workers)
+        plan, data = self._run.plan, (self.pipeline.crf, self._batch, self._tags)
+        return objective(*data, plan.l2, plan.l1, self._workers, sequence_weights=self._factors)
 
     def _start(self, resume: bool) -> None:
         saved = None

@@ -107,10 +107,13 @@ class Learner:
         self._rows = with_room(self._rows, len(model.dictionary) + len(part.rows), axis=1)
         counts, decayed = self._rows.take(part.rows, axis=1)
         decayed[part.rows >= len(model.dictionary)] = self._decay
-        totals = rates.row_totals(part.batch, len(part.rows))
+        of_tokens = rates.token_weights(part.batch, corpus.sequence_weights())
+        totals = rates.row_totals(part.batch, len(part.rows), of_tokens)
         label_totals = torch.from_numpy(np.bincount(part.tags.numpy(), minlength=len(part.labels)))
         counts += totals[0].numpy()
         label_counts = label_totals.double()
+        if of_tokens is not None:
+            label_totals = rates.label_totals(part.tags, len(part.labels), of_tokens)
         label_counts[: len(self._label_counts)] += self._label_counts
 
         rows, pairs = torch.ones_like(totals[0]), torch.ones_like(part.transition_mask)
@@ -124,7 +127,8 @@ class Learner:
             pairs = rates.shares(rates.pair_totals(label_totals) / len(schedule), plan.lr)
             pairs *= torch.maximum(labels[:, None], labels)
         shares = Weights(rows.float(), pairs.float())
-        loss = self._train(part, shares, self._decay - decayed, schedule, corpus, plan)
+        owed, tokens = self._decay - decayed, label_totals.sum().item()
+        loss = self._train(part, shares, owed, schedule, corpus, tokens, plan)
 
         with uninterrupted():
             model.absorb(part)
@@ -193,6 +197,7 @@ class Learner:
         owed: NDArray[np.float64],
         schedule: Tensor,
         corpus: Corpus,
+        weighted_tokens: float,
         plan: Plan,
     ) -> float:
         """Trains the part in place, and gives the loss. `owed` is each row's missed decay."""
@@ -213,7 +218,8 @@ class Learner:
         on_device = list(map(placed, on_host))
         state = State(*on_device)
         smd = Smd(plan.meta_lr, plan.trace_decay)
-        task = Task(part.batch, part.tags, part.pattern, part.transition_mask, part.constraints)
+        shape = part.pattern, part.transition_mask, part.constraints
+        task = Task(part.batch, part.tags, *shape, corpus.sequence_weights())
         engine = make_engine(task, state, smd if plan.optimizer == "smd" else Sgd(*placed(shares)))
         labels, batch_size = len(part.labels), min(plan.batch_size, corpus.sequences)
         steps = max(1, min(len(schedule), int(len(schedule) * _FLOPS_A_CALL / _flops(part))))
@@ -227,7 +233,7 @@ class Learner:
         loss = -torch.cat(likelihoods).sum(dtype=torch.float64).item()
         where = f"before {corpus.locate(corpus.tokens - 1)}"
         for each in (loss, -afterwards.sum(dtype=torch.float64).item()):
-            health.check_loss(each, corpus.tokens, labels, plan, where)
+            health.check_loss(each, weighted_tokens, labels, plan, where)
         for plane, trained in zip(on_host, on_device, strict=True):
             health.check_weights(trained, plan, where)
             for tensor, source in zip(plane, trained, strict=True):

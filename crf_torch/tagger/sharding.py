@@ -4,6 +4,7 @@ from functools import reduce
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from crf_torch.data.attributes import renumber
@@ -21,12 +22,16 @@ from crf_torch.tagger.schemes import constraints_of
 from crf_torch.training.workers import Workers
 
 
+def own_sequences(corpus: Corpus, workers: Workers) -> NDArray[np.int64]:
+    return np.arange(workers.rank, corpus.sequences, workers.count)
+
+
 def build_shard(
     corpus: Corpus, recipe: Recipe, workers: Workers
 ) -> tuple[Pipeline, SparseBatch, Tensor]:
-    """Like `Recipe.build`, with the attributes and tags of every `workers.count`-th sequence."""
+    """Like `Recipe.build`, with the attributes and tags of the worker's own sequences."""
     _check_workers(corpus, recipe, workers)
-    own = np.arange(workers.rank, corpus.sequences, workers.count)
+    own = own_sequences(corpus, workers)
     if recipe.start is not None:  # which grows by the whole corpus
         with workers.together():
             pipeline, batch, tags = recipe.build(corpus)

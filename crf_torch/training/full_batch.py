@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.memory import require_memory
 from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer, Point
 from crf_torch.training.engine import State, Task, Weights, make_engine
@@ -14,6 +15,8 @@ from crf_torch.training.rates import label_totals, pair_totals, row_totals
 
 HISTORY = 10
 TOLERANCE = 1e-4
+# On so few tokens iterations cost next to nothing, so they go on longer.
+_FEW_TOKENS, _FINE_TOLERANCE = 20_000, 1e-6
 
 _CURVATURE_A_HIT = 0.01  # a typical p * (1 - p) near the minimum
 _LEAST_CURVATURE = 0.5
@@ -48,12 +51,15 @@ class FullBatch:
         self._transitions = weights.transitions.clone()
         self._free = task.transition_mask.flatten().nonzero()[:, 0].to(weights.weight.device)
         initial = torch.cat([weights.weight.flatten(), self._transitions.take(self._free)])
+        tokens = (task.labels != IGNORED_TAG).sum().to(initial.device).view(1)
+        if reduce:
+            reduce(tokens)
         self._minimizer = Minimizer(
             initial,
             l1=l1,
             l2=l2,
             history=HISTORY,
-            tolerance=TOLERANCE,
+            tolerance=_FINE_TOLERANCE if tokens <= _FEW_TOKENS else TOLERANCE,
             floor=1.0,
             diagonal=self._preconditioner(task, l2),
             agree=self._mean if reduce else None,

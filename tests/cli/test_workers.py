@@ -88,6 +88,15 @@ def test_lbfgs_reaches_the_objective_of_one_process(together, run, options):
     assert tagger.tag("test.txt") == Tagger.load("new").tag("test.txt")
 
 
+def test_each_worker_weighs_its_own_sequences(together, run):
+    text = "".join(f"@weight:{n}\n{'XY'[n % 2]}\ta{n % 3}\nY\tb\n\n" for n in range(7))
+    for name in ("weighted.txt", "other/weighted.txt"):
+        Path(name).write_text(text)
+    line = "train weighted.txt -o new --format crfsuite --optimizer lbfgs --json"
+    report, expected = json.loads(together(line)[0].stdout), json.loads(run(line).stdout)
+    assert report["objective"] == pytest.approx(expected["objective"], rel=1e-5)
+
+
 @pytest.mark.parametrize("options", ["", "--constraints BIO"])
 def test_sgd_comes_as_near_to_the_minimum_as_one_process(together, run, options):
     train = f"{TRAIN} --l2 1 --json {options}"

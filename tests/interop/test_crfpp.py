@@ -178,4 +178,4 @@ def test_training_reaches_the_objective_of_crf_learn(run, crfpp_dir, start):
     result = run(["train", str(crfpp_dir / "train.txt"), "-o", "ours", "--json", *flags])
     report = json.loads(result.stdout)
     assert report["weights"] == 24_402
-    assert report["objective"] == pytest.approx(518.325, abs=0.005)
+    assert report["objective"] == pytest.approx(518.325, abs=0.0005)
