@@ -4,7 +4,7 @@
 
 DATA_FOLDER holds ud-ewt, with train.conllu.gz and test.conllu.gz. Both estimators get the same
 arguments and the same feature dicts, and every time includes reading the dicts. All cases take
-about four minutes, nearly all of it sklearn-crfsuite's.
+about six minutes, nearly all of it sklearn-crfsuite's.
 """
 
 from __future__ import annotations
