@@ -6,6 +6,7 @@ import pickletools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,6 +181,17 @@ def test_copies_keep_the_model_and_the_log(fitted):
         assert crf.training_log_ == fitted.training_log_
     assert repr(clone(fitted)) == repr(once) == "CRF(c1=0.1, max_iterations=15)"
     assert pickle.loads(pickle.dumps(CRF())).classes_ is None
+
+
+def test_a_pickle_of_the_first_release_opens_whole():
+    crf = pickle.loads(Path(__file__).with_name("version-1.pickle").read_bytes())
+    rows, labels = [[{"w": "é", "n": 0.5}, {"w": "b"}], [{"w": "b"}]], [["ż", "y"], ["y"]]
+    assert crf.predict(rows).tolist() == labels and repr(crf) == "CRF(c2=0.1, max_iterations=2)"
+    assert crf.state_features_ == pytest.approx(
+        {("w:é", "ż"): 0.6719, ("n", "ż"): 0.3378, ("w:b", "y"): 1.3219}, abs=1e-4
+    )
+    assert crf.training_log_.last_iteration["scores"]["ż"].f1 == 1
+    assert clone(crf).fit(rows, labels).classes_ == crf.classes_
 
 
 def test_a_pickle_names_nothing_private_and_opens_without_kernels(fitted):
