@@ -42,9 +42,11 @@ def inspect(
     """
     if file is None and line is not None:
         raise click.UsageError("Missing argument 'FILE', whose --line is to be explained.")
+    if file is None and format is not None:
+        raise click.UsageError("Missing argument 'FILE', whose --format was given.")
     if file is not None and line is None:
         raise click.UsageError("Missing option '--line': the line of FILE whose token to explain.")
-    pipeline = load_for(model, None if file is None else format, "cpu", threads)
+    pipeline = load_for(model, format, "cpu", threads)
     from crf_torch.tagger.explanation import explain_line
     from crf_torch.tagger.explanation_text import explanation_text
     from crf_torch.tagger.inspection import describe_model

@@ -21,6 +21,8 @@ def say(message: str) -> None:
 
 def write_result(text: str) -> None:
     """Files and pipes get exact UTF-8; a terminal gets control characters spelled out."""
+    if sys.stdout is None:
+        raise ValueError("standard output is closed; send it to a terminal, a pipe or a file")
     if sys.stdout.isatty():
         data = printable(text).encode(sys.stdout.encoding, "backslashreplace")
     else:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crf_torch.data.corpus import Column, Corpus
-from crf_torch.data.rows import split_rows
+from crf_torch.data.rows import Rows, split_rows
 
 MAX_COLUMNS = 256  # the default preset's lines for this many fit in a template
 ONE_TOKEN_A_LINE = "a line holds one token, so split running text into a word a line"
@@ -15,9 +15,21 @@ CONLLU_WIDTH, CONLLU_MEND = 10, "CoNLL-U is --format conllu"
 def parse_columns(text: str, name: str, first_line: int = 1) -> Corpus:
     rows = split_rows(text, first_line)
     values = rows.values.tolist()
+    if (rows.widths > 1).any():
+        _check_lone_cells(rows, values, name)
     width = _common_width(rows.widths, rows.lines, name)
     columns = [Column(values, rows.numbers[rows.starts + c]).compact() for c in range(width)]
     return Corpus(name, columns, rows.sequence_offsets, rows.lines)
+
+
+def _check_lone_cells(rows: Rows, values: list[str], name: str) -> None:
+    """A line that only looks blank would get a puzzling count of columns."""
+    lone = np.flatnonzero(rows.widths == 1)
+    if len(lone) and not (cell := values[rows.numbers[rows.starts[lone[0]]]]).isprintable():
+        raise ValueError(
+            f"{name}, line {rows.lines[lone[0]]}: only {cell[:20]!r}, which is text and no blank; "
+            "delete it"
+        )
 
 
 def _common_width(widths: NDArray[np.int64], lines: NDArray[np.int64], name: str) -> int:

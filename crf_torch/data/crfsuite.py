@@ -31,6 +31,11 @@ def parse_crfsuite(text: str, name: str, first_line: int, labels: Collection[str
     )
     _check_fields(rows, values, text, name, first_line)
     is_weight = rows.numbers[rows.starts] == rows.number_of(_WEIGHT)
+    if labels is None and "\n\t" in f"\n{text}":
+        is_indented = np.array([line[:1] == "\t" for line in text.split("\n")])
+        is_indented = is_indented[rows.lines - first_line]
+        is_label = np.isin(firsts.numbers, firsts.numbers[~is_indented]) | is_indented.all()
+        refuse(~is_label & ~is_weight, "no label before the first tab; add it, or delete the tab")
     weights = None
     if is_weight.any():
         offsets, amounts = rows.sequence_offsets, values[rows.starts]

@@ -85,4 +85,4 @@ def clean_text(text: str) -> str:
     text = text.removeprefix("\ufeff")
     text = re.sub(r"\r\r\n|\r\n|\r", "\n", text) if "\r" in text else text
     # Joining files leaves marks at the starts of lines. One that is a whole cell is a token.
-    return re.sub(r"\n\ufeff+(?![ \t])", "\n", text) if "\ufeff" in text else text
+    return re.sub(r"(?m)^\ufeff+(?![ \t])", "", text) if "\ufeff" in text else text

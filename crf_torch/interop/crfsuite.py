@@ -4,6 +4,7 @@ The file says most things twice, once for each direction of look-up. The two mus
 shows damage where bounds alone would not.
 """
 
+import re
 import struct
 import warnings
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from crf_torch.sparse.pattern import Pattern
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
 
+_SEPARATOR = re.compile("[\t\r\n]")
 MAGIC = b"lCRF"
 
 _HEADER = struct.Struct("<4sI4s9I")
@@ -190,6 +192,14 @@ def _check_references(file: Chunk, header: _Header, features: NDArray[Any], kind
 def _pipeline(
     name: str, labels: list[str], attributes: list[str], states: _Weights, transitions: _Weights
 ) -> Pipeline:
+    names = [*labels, *attributes]
+    if "" in labels or _SEPARATOR.search("".join(names)):
+        odd = [""] * ("" in labels) + list(filter(_SEPARATOR.search, names))
+        warnings.warn(
+            f"{name}: no data file can hold {len(odd):,} of its names, such as {odd[0][:40]!r}; "
+            "use the model through crf_torch.sklearn, or clean the names and train again",
+            stacklevel=5,
+        )
     if "" in attributes:
         warnings.warn(
             f"{name}: the attribute with an empty name is left out, so tokens that have it will "

@@ -16,6 +16,7 @@ from crf_torch.data.corpus import Corpus
 from crf_torch.data.expansion import collect_attributes
 from crf_torch.models import SparseCRF
 from crf_torch.tagger.inspection import Report, string_at
+from crf_torch.tagger.matching import check_for_tagging
 from crf_torch.tagger.path_scores import PathScores
 from crf_torch.tagger.pipeline import Pipeline
 
@@ -26,7 +27,7 @@ _ATTRIBUTES_OF_A_NAME = 3
 @torch.no_grad()
 def explain_line(pipeline: Pipeline, corpus: Corpus, line: int) -> Report:
     token = _token_on(corpus, line)
-    pipeline.check(corpus)
+    check_for_tagging(pipeline, corpus)
     number = int(np.searchsorted(corpus.sequence_offsets, token, side="right")) - 1
     sequence, at = corpus.select([number]), token - int(corpus.sequence_offsets[number])
     batch, labels = pipeline.index(sequence), pipeline.labels

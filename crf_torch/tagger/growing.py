@@ -26,8 +26,9 @@ from crf_torch.data.template import Template
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.tagger import building
 from crf_torch.tagger.checks import check_training_data
+from crf_torch.tagger.matching import fits_columns
 from crf_torch.tagger.options import ModelOptions
-from crf_torch.tagger.pipeline import Pipeline, fits_columns
+from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.schemes import check_scheme, constraints_of
 from crf_torch.tagger.weight_stores import Planes, RaggedStore, TableStore, new_planes
 

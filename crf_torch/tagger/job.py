@@ -18,6 +18,7 @@ from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.output import check_output
 from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.streaming import train_stream
+from crf_torch.tagger.tables import counted
 from crf_torch.training.workers import Workers, joined, local_device
 
 Say = Callable[[str], None]
@@ -150,9 +151,10 @@ class Job:
         where = f", on {workers.count} workers" if workers.count > 1 else ""
         scheme = f" under {recipe.options.constraints}" if recipe.options.constraints else ""
         say(
-            f"{corpus.name}: {corpus.sequences:,} sequences, {corpus.tokens:,} tokens, "
-            f"{len(pipeline.labels):,} labels{scheme}, {len(pipeline.dictionary):,} attributes, "
-            f"{pipeline.crf.num_weights:,} weights{where}"
+            f"{corpus.name}: {counted(corpus.sequences, 'sequence')}, "
+            f"{counted(corpus.tokens, 'token')}, {counted(len(pipeline.labels), 'label')}{scheme}, "
+            f"{counted(len(pipeline.dictionary), 'attribute')}, "
+            f"{counted(pipeline.crf.num_weights, 'weight')}{where}"
         )
         return fitting
 

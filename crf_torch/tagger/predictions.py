@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from crf_torch.data.corpus import Column
 from crf_torch.data.files import FilePath, display_name, read_text
 from crf_torch.tagger.chunking import CHUNK_LABEL
+from crf_torch.tagger.layout import check_export, check_spacing, share
 from crf_torch.tagger.scoring import Scorer, Scores, are_chunk_labels
 from crf_torch.tagger.tables import counted
 
@@ -33,9 +34,12 @@ def score_predictions(
     name = display_name(path)
     rows = _token_rows(read_text(path, encoding), name)
     gold, predicted = (Column.from_cells([row.labels[c] for row in rows]) for c in (0, 1))
+    firsts, offsets = Column.from_cells([row.first for row in rows]), _sequence_offsets(rows)
+    check_export(firsts, predicted, f"{name}, line {rows[0].line}", known=gold.values[1:])
     _check_columns(gold, predicted, name)
+    check_spacing(name, len(offsets) - 1, len(rows))
     known = list(dict.fromkeys(gold.values + predicted.values))
-    scorer = Scorer(gold, _sequence_offsets(rows), known, strict=strict, scheme=scheme)
+    scorer = Scorer(gold, offsets, known, strict=strict, scheme=scheme)
     return scorer.score(predicted)
 
 
@@ -55,9 +59,10 @@ def _token_rows(text: str, name: str) -> list[_Row]:
     if width == 1:
         raise ValueError(f"{name}, line {usual}: 1 column, but {_LAYOUT}, between spaces or tabs")
     if odd := next((row for row in rows if row.width != width), None):
+        hint = "; tag without --marginals and --nbest" if odd.first == "#" else ""
         raise ValueError(
             f"{name}, line {odd.line}: {counted(odd.width, 'column')}, but line {usual} has "
-            f"{width}; {_LAYOUT}, after the same number of columns"
+            f"{width}; {_LAYOUT}, after the same number of columns{hint}"
         )
     return rows
 
@@ -71,21 +76,16 @@ def _check_columns(gold: Column, predicted: Column, name: str) -> None:
     """Catches a labelled file that was never tagged, whose words would pass for true labels."""
     common = gold.values[np.bincount(gold.numbers).argmax()][:40]
     if are_chunk_labels(predicted.values):
-        if _share(gold, [v == "O" or bool(CHUNK_LABEL.fullmatch(v)) for v in gold.values]) < 0.5:
+        if share(gold, lambda value: value == "O" or CHUNK_LABEL.fullmatch(value)) < 0.5:
             raise ValueError(
                 f"{name}: the last column has chunk labels, but the one before it has cells "
                 f"such as {common!r}; {_LAYOUT}; {_WITH_A_MODEL}"
             )
     elif not are_chunk_labels(gold.values):
         labels = set(predicted.values)
-        if _share(gold, [value in labels for value in gold.values]) < 0.5:
+        if share(gold, labels.__contains__) < 0.5:
             warnings.warn(
                 f"{name}: most cells of the last column but one never occur in the last, so "
                 f"they may not be true labels; {_WITH_A_MODEL}",
                 stacklevel=3,
             )
-
-
-def _share(column: Column, chosen: list[bool]) -> float:
-    """Of the tokens, given a flag for each value."""
-    return float(np.array(chosen)[column.numbers].mean())

@@ -15,6 +15,7 @@ from crf_torch.chain import inference, nbest
 from crf_torch.chain.inputs import Chain
 from crf_torch.data.corpus import Corpus
 from crf_torch.memory import require_memory
+from crf_torch.tagger.matching import check_for_tagging
 from crf_torch.tagger.pipeline import Pipeline
 
 # Tokens x labellings x (labels + the few numbers that each line of output needs), in one part.
@@ -57,7 +58,7 @@ def rankings(
         tags, certain = np.zeros((1, 0), np.int64), np.zeros((1, corpus.sequences))
         yield Ranking(corpus, tags, certain, np.zeros((0, labels), np.float32))
         return
-    pipeline.check(corpus)
+    check_for_tagging(pipeline, corpus)
     lengths = np.diff(corpus.sequence_offsets)
     longest, first = int(lengths.max()), int(corpus.sequence_offsets[lengths.argmax()])
     count = min(int(count), labels ** min(longest, int(count).bit_length()))  # no more exist

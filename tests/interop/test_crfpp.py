@@ -179,3 +179,14 @@ def test_training_reaches_the_objective_of_crf_learn(run, crfpp_dir, start):
     report = json.loads(result.stdout)
     assert report["weights"] == 24_402
     assert report["objective"] == pytest.approx(518.325, abs=0.0005)
+
+
+def test_a_model_is_not_scored_against_its_own_predictions(run, crfpp_dir):
+    run(["convert", str(crfpp_dir / "model.txt.gz"), "-o", "theirs"])
+    Path("tagged").write_text(run(["tag", "theirs", str(crfpp_dir / "test.txt")]).stdout)
+    result = run(["eval", "theirs", "tagged"])
+    assert result.exit_code == 1 and "line 1: the last two columns" in result.stderr
+    assert (
+        run(["eval", "tagged"]).stdout
+        == run(["eval", "theirs", str(crfpp_dir / "test.txt")]).stdout
+    )

@@ -164,7 +164,7 @@ def test_a_full_disk_costs_only_the_checkpoint(fit, monkeypatch):
 
 
 def test_divergence_leaves_no_checkpoint(fit, monkeypatch):
-    def diverge(*arguments):
+    def diverge(*arguments, **options):
         assert saved_epoch() == 4
         raise FloatingPointError
 
