@@ -29,8 +29,9 @@ def parse_crfsuite(text: str, name: str, first_line: int, labels: Collection[str
         "no tab, but only tabs separate in CRFsuite's format; put one after the label and "
         "between attributes, or pass --format attributes",
     )
-    _check_fields(rows, values, text, name, first_line)
     is_weight = rows.numbers[rows.starts] == rows.number_of(_WEIGHT)
+    refuse(is_weight & np.isnan(values[rows.starts]), f"no finite number; write it as {_WEIGHT}:2")
+    _check_fields(rows, values, text, name, first_line)
     if labels is None and "\n\t" in f"\n{text}":
         is_indented = np.array([line[:1] == "\t" for line in text.split("\n")])
         is_indented = is_indented[rows.lines - first_line]

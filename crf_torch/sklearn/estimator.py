@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from crf_torch.data.files import FilePath
 from crf_torch.sklearn import arguments, storage
 from crf_torch.sklearn.fitting import fit_pipeline
+from crf_torch.sklearn.metrics import flat_accuracy_score
 from crf_torch.sklearn.tagger import DictTagger
 from crf_torch.sklearn.training_log import TrainingLog
 from crf_torch.tagger.checks import usable_device
@@ -121,6 +122,8 @@ class CRF(BaseEstimator):
 
     def predict(self, X: Any) -> NDArray[np.object_]:
         """A list of labels for each sequence; a matrix if the sequences are of one length."""
+        if self._overrides("predict_single"):
+            return np.array(list(map(self.predict_single, X)), dtype=object)
         return np.array(self._fitted()._tag_all(X), dtype=object)
 
     def predict_single(self, xseq: Any) -> list[str]:
@@ -128,6 +131,8 @@ class CRF(BaseEstimator):
 
     def predict_marginals(self, X: Any) -> NDArray[np.object_]:
         """Shaped as by `predict`, with a dict of each label's probability for each token."""
+        if self._overrides("predict_marginals_single"):
+            return np.array(list(map(self.predict_marginals_single, X)), dtype=object)
         return np.array(self._fitted()._marginals_of_all(X), dtype=object)
 
     def predict_marginals_single(self, xseq: Any) -> list[dict[str, float]]:
@@ -135,6 +140,8 @@ class CRF(BaseEstimator):
 
     def score(self, X: Any, y: Any) -> float:
         """The share of the tokens that get their label. One that training lacked is a miss."""
+        if self._overrides("predict") or self._overrides("predict_single"):
+            return flat_accuracy_score(y, self.predict(X))
         return self._fitted()._accuracy(X, y)
 
     @property
@@ -196,6 +203,10 @@ class CRF(BaseEstimator):
         state, log = dict(state), state["training_log_"]
         self._unopened = state.pop("_model_file")
         self.__dict__.update(state, training_log_=log and TrainingLog.from_plain(log))
+
+    def _overrides(self, method: str) -> bool:
+        """sklearn-crfsuite's methods call each other, and its subclasses count on that."""
+        return getattr(type(self), method) is not getattr(CRF, method)
 
     def _saved(self) -> bytes | None:
         return self._unopened if self._tagger is None else self._tagger._bytes()

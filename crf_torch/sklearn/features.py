@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from itertools import count
 from typing import Any
 
@@ -36,6 +37,8 @@ def each_list(rows: Any, name: str, holding: str, first: int = 0) -> Iterator[li
             yield row
         elif type(row).__name__ == "ItemSequence":
             yield row.items()
+        elif isinstance(row, Iterator):  # which may fill one dict again and again
+            yield list(map(copy, row))
         elif _is_series(row):
             yield list(row)
         else:
@@ -118,7 +121,10 @@ def _add_collection(
         for item in collection:
             if not isinstance(item, str | bytes):
                 cause = f"a list must hold strings, got {_shown(item)}"
-                raise _Unreadable(TypeError, keys, f"{cause}; a vector is {{key: numpy.array}}")
+                mend = "a vector is {key: numpy.array}"
+                if not keys and isinstance(item, _COLLECTIONS):
+                    mend = "this token looks like a whole sequence"
+                raise _Unreadable(TypeError, keys, f"{cause}; {mend}")
             entries.append((prefix + text_of(item) or EMPTY_NAME, 1.0))
         return
     # The walker reads a dict's own pairs, whatever a subclass overrides.

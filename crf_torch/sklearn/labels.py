@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from crf_torch.data.corpus import Column
 from crf_torch.data.strings import offsets_of
-from crf_torch.sklearn.features import each_list, text_of
+from crf_torch.sklearn.features import each_list, each_row, text_of
 
 
 def read_labels(y: Any, sequence_offsets: NDArray[np.int64], suffix: str = "") -> Column:
     """Numbered in the order of first appearance. `suffix` follows X and y in messages."""
     x_name, y_name = f"X{suffix}", f"y{suffix}"
-    rows = list(each_list(y, y_name, "labels"))
+    # A string has a label in each character, as segmenters write them.
+    spelled = (list(row) if isinstance(row, str) else row for row in each_row(y, y_name, "labels"))
+    rows = list(each_list(spelled, y_name, "labels"))
     lengths, label_counts = np.diff(sequence_offsets), np.diff(offsets_of(rows))
     if len(rows) != len(lengths):
         raise ValueError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import threading
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice, pairwise, repeat
@@ -35,8 +37,15 @@ class Info(NamedTuple):
     state_features: dict[tuple[str, str], float]
 
 
+class _Current(threading.local):
+    """The last lone sequence of each thread. A list is read only once it is asked about."""
+
+    sequence: Packed | list[Any] | None = None
+    marginals: NDArray[np.float32] | None = None
+
+
 class DictTagger:
-    """The methods without an underscore are pycrfsuite.Tagger's. Only `set` and `tag` keep state.
+    """The methods without an underscore are pycrfsuite.Tagger's.
 
     It moves the pipeline to `device`. `saved` is the pipeline's file, if that is at hand.
     """
@@ -46,8 +55,7 @@ class DictTagger:
         self._crf = crf = pipeline.crf.to(device).requires_grad_(False)
         self._finder = Finder(pipeline.dictionary)
         self._names = np.array(pipeline.labels, dtype=object)
-        self._current: Packed | None = None
-        self._current_marginals: NDArray[np.float32] | None = None
+        self._current = _Current()
         table = _as_table(crf) if device.type == "cpu" else None
         self._quickest = crf if table is None else table
         self._tag_at_once = None
@@ -59,7 +67,7 @@ class DictTagger:
         return list(self._pipeline.labels)
 
     def set(self, xseq: Any) -> None:
-        self._current, self._current_marginals = self._find_one(xseq), None
+        self._current.sequence, self._current.marginals = self._find_one(xseq), None
 
     def tag(self, xseq: Any = None) -> list[str]:
         if xseq is not None:
@@ -68,28 +76,29 @@ class DictTagger:
 
     def marginal(self, y: str, pos: int) -> float:
         """The probability of label `y` at position `pos` of the sequence that was set."""
-        if self._current_marginals is None:
-            self._current_marginals = self._marginals(self._sequence())
-        if not 0 <= pos < len(self._current_marginals):
-            raise ValueError(f"position {pos} is outside the {len(self._current_marginals)} tokens")
-        return float(self._current_marginals[pos, self._number_of(y)])
+        if (marginals := self._current.marginals) is None:
+            marginals = self._current.marginals = self._marginals(self._sequence())
+        if not 0 <= pos < len(marginals):
+            raise ValueError(f"position {pos} is outside the {len(marginals)} tokens")
+        return float(marginals[pos, self._number_of(y)])
 
     def probability(self, yseq: Any) -> float:
         """The probability of these labels for the sequence that was set."""
         batch = SparseBatch(*self._sequence())
         column = read_labels([yseq], batch.sequence_offsets.numpy())
         tags = np.array(list(map(self._number_of, column.values)), np.int64)[column.numbers]
-        return float(
-            self._crf(batch.to(self._device), torch.from_numpy(tags).to(self._device)).exp()
-        )
+        log = self._crf(batch.to(self._device), torch.from_numpy(tags).to(self._device))
+        return math.exp(log.item())
 
     def info(self) -> Info:
         return self._info
 
     def _tag_one(self, xseq: Any) -> list[str]:
         if self._tag_at_once is not None and type(xseq) is list:
+            self._current.sequence, self._current.marginals = xseq, None
             return self._tag_at_once(xseq)
-        return self._names[self._decode(self._find_one(xseq))].tolist()
+        self.set(xseq)
+        return self.tag()
 
     def _tag_all(self, X: Any) -> list[list[str]]:
         rows: list[list[str]] = []
@@ -98,7 +107,8 @@ class DictTagger:
         return rows
 
     def _marginals_of_one(self, xseq: Any) -> list[dict[str, float]]:
-        return self._marginal_dicts(self._find_one(xseq))
+        self.set(xseq)
+        return self._marginal_dicts(self._sequence())
 
     def _marginals_of_all(self, X: Any) -> list[list[dict[str, float]]]:
         return [row for part in self._parts(X) for row in _split(self._marginal_dicts(part), part)]
@@ -160,7 +170,7 @@ class DictTagger:
         return self._quickest.viterbi(self._batch(packed)).tags.cpu().numpy()
 
     def _marginals(self, packed: Packed) -> NDArray[np.float32]:
-        return self._quickest.marginals(self._batch(packed)).cpu().numpy()
+        return self._quickest.marginals(self._batch(packed)).clamp(max=1).cpu().numpy()
 
     def _marginal_dicts(self, packed: Packed) -> list[dict[str, float]]:
         tokens = self._marginals(packed).tolist()
@@ -171,9 +181,9 @@ class DictTagger:
         return batch if self._device.type == "cpu" else batch.to(self._device)
 
     def _sequence(self) -> Packed:
-        if self._current is None:
+        if (sequence := self._current.sequence) is None:
             raise ValueError("the tagger has no sequence; give one to set or tag first")
-        return self._current
+        return self._find_one(sequence) if isinstance(sequence, list) else sequence
 
     def _number_of(self, label: str) -> int:
         if label not in self._pipeline.labels:

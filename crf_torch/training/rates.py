@@ -12,6 +12,8 @@ preconditioner: they change the path to the minimum, and not the minimum.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -31,6 +33,7 @@ SCHEDULES = {
 
 _KNEE = 8 * DEFAULT_LR  # at the default rate, 8 hits in a step halve a weight's rate
 _HIGHEST_DAMPED_LR = 2.0  # beyond it shares stay as they are, rather than underflow
+_LARGEST_DECAY = 2.0  # in one step at the first rate
 _SLICE_ENTRIES = 2**20
 
 
@@ -96,11 +99,13 @@ def epoch_schedule(
     """The rate and the decay of each step of an epoch, counted from 0: [steps, 2].
 
     The penalty is one more term of the objective's sum, so it takes one step an epoch, in the
-    middle. Every other step then touches only its own rows.
+    middle. Every other step then touches only its own rows. A strong penalty takes several, since
+    the steps after its last one would otherwise leave the weights too large.
     """
     elapsed = epoch + torch.arange(steps, dtype=torch.float64, device="cpu") / steps
     rates = rates_at(schedule, lr, elapsed, epochs)
     decays = torch.zeros_like(rates)
-    middle = (steps - 1) // 2
-    decays[middle] = 2 * l2 * rates[middle]
+    parts = max(1, math.ceil(min(steps, 2 * l2 * lr / _LARGEST_DECAY)))
+    middles = ((2 * torch.arange(parts, device="cpu") + 1) * steps - 1) // (2 * parts)
+    decays[middles] = 2 * l2 / parts * rates[middles]
     return torch.stack([rates, decays], dim=1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ class Stepping:
 
     def __init__(self, task: Task, weights: Weights, plan: Plan, workers: Workers) -> None:
         self._plan, self._workers, self._weights = plan, workers, weights
+        task = _with_heavy_sequences_split(task)
         self._sequences = task.corpus.num_sequences
         self._largest_shard = max(workers.gather_json(self._sequences))
         self._steps = -(-self._sequences // plan.batch_size)
@@ -113,6 +116,23 @@ class Stepping:
         extras = 2 * (self._plan.optimizer == "smd")
         blanks = (Weights(*map(torch.empty_like, self._weights)) for _ in range(extras))
         return State(self._weights, *blanks)
+
+
+def _with_heavy_sequences_split(task: Task) -> Task:
+    """The same objective, with lighter copies of each sequence that one step would overshoot on.
+
+    They add at most as many sequences as there were.
+    """
+    weights = task.sequence_weights
+    if weights is None:
+        return task
+    copies = (weights / weights.double().mean().clamp(min=1)).long().clamp(min=1)
+    if (copies == 1).all():
+        return task
+    chosen = torch.repeat_interleave(copies)
+    corpus, tokens = task.corpus.select(chosen)
+    parts = (weights / copies)[chosen]
+    return replace(task, corpus=corpus, labels=task.labels[tokens], sequence_weights=parts)
 
 
 def _named(state: State) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import gzip
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -112,6 +113,53 @@ def test_the_tagger_answers_as_theirs(pair):
         assert ours.marginal("ż", 0) == pytest.approx(theirs.marginal("ż", 0), abs=2e-3)
     assert ours.info().labels == theirs.info().labels
     assert ours.info().attributes == theirs.info().attributes
+
+
+@pytest.mark.parametrize("method", ["predict_single", "predict_marginals_single"])
+def test_a_lone_prediction_sets_the_tagger_s_sequence(pair, method):
+    tokens, labels = (sum(rows[:30], []) for rows in (X_TEST, Y_TEST))
+    labels = labels[::-1]  # so unlikely that float32 can't hold it
+    for crf in pair:
+        crf.tagger_.set(X[0])
+        getattr(crf, method)(tokens)
+    ours, theirs = (math.log(crf.tagger_.probability(labels)) for crf in pair)
+    assert ours == pytest.approx(theirs, rel=1e-3) and ours < -104
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_single", "predict_marginals_single"])
+def test_a_subclass_s_methods_are_called_as_theirs(method):
+    def results(kind):
+        def backwards(self, rows):
+            return getattr(kind, method)(self, rows)[::-1]
+
+        crf = type("Mine", (kind,), {method: backwards})(**TIGHT).fit(X, y)
+        rows, labels = [X[0], X[0][::-1]], [y[0], y[0][::-1]]
+        marginals = [token["noun"] for token in crf.predict_marginals(rows)[0]]
+        return crf.predict(rows).tolist(), crf.score(rows, labels), marginals
+
+    *ours, marginals = results(CRF)
+    assert (*ours, pytest.approx(marginals, abs=2e-3)) == results(sklearn_crfsuite.CRF)
+
+
+def test_labels_in_a_string_and_tokens_in_one_reused_dict():
+    def tokens(text):
+        token = {}
+        for token["character"] in text:
+            yield token
+
+    data = [("abc", "BES"), ("cab", "SBE")]
+    ours, theirs = (
+        kind(**TIGHT).fit([tokens(text) for text, _ in data], [labels for _, labels in data])
+        for kind in (CRF, sklearn_crfsuite.CRF)
+    )
+    assert_same_weights(ours, theirs, 3e-3)
+
+
+@pytest.mark.parametrize("algorithm", ["l2sgd", "smd"])
+def test_stochastic_algorithms_bear_a_strong_penalty(algorithm):
+    ours = CRF(algorithm, c2=1000).fit(X, y).training_log_.last_iteration
+    theirs = sklearn_crfsuite.CRF(c2=1000).fit(X, y).training_log_.last_iteration
+    assert ours["feature_norm"] == pytest.approx(theirs["feature_norm"], rel=0.1)
 
 
 def test_the_log_scores_held_out_data_as_theirs(pair):

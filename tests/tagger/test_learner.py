@@ -105,6 +105,7 @@ def test_the_rate_goes_on_falling_after_saving_and_loading(tmp_path, monkeypatch
         assert each.pipeline().sequences_seen == 40
 
 
+@pytest.mark.filterwarnings("ignore:.*a sequence of its own")
 def test_an_absent_attribute_pays_its_penalty_when_it_returns(monkeypatch):
     monkeypatch.setattr(rates, "STREAM_EPOCH", 1000)
 

@@ -55,6 +55,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
         *((f"X\ta:{value}", "not a finite number") for value in ("nan", "inf", "1e39", "0x1")),
         *((f"X\ta:{value}", "not a finite number") for value in ("1,5", "1:2", "1e", ".", "1_0")),
         ("X a b", "no tab, .* --format attributes"),
+        ("@weight: 2", "no finite number; write it as @weight:2"),
         ("@weight:-1", "a negative @weight"),
         ("@weight:1\ta", "must be alone on its line"),
         ("@weight:1\n@weight:2\nX", "several of @weight"),

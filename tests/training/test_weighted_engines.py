@@ -104,6 +104,19 @@ def test_damping_keeps_heavy_sequences_from_overshooting(optimizer, scale):
     assert objective(model, batch, labels, 0, sequence_weights=weights) < 0.7 * first
 
 
+def test_one_heavy_sequence_is_learnt_in_several_steps():
+    batch, labels = corpus()
+    batch, tokens = batch.select(torch.arange(7).repeat(20))
+    weights = torch.ones(140).index_fill(0, torch.tensor(0), 300)
+    data = batch, labels[tokens]
+
+    def reached(optimizer):
+        model = trained(SparseCRF(30, 4), *data, weights, optimizer=optimizer)[0]
+        return objective(model, *data, 0.15, sequence_weights=weights)
+
+    assert reached("sgd") < 1.1 * reached("lbfgs")
+
+
 def test_weighted_totals_are_those_of_the_copies(monkeypatch):
     monkeypatch.setattr(rates, "_SLICE_ENTRIES", 7)
     (batch, labels), (copies, copied_labels) = corpus(), repeated(*corpus())
