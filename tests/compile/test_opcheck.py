@@ -81,6 +81,7 @@ def use_text(_):
 def use_engines(device):
     for method in METHODS:
         run_engine(problem_of(Case("mixed", 3)), method, device)
+    Tagger(optimizer="pa", epochs=1).fit([[["a", "x"], ["b", "y"]]])
 
 
 WORKLOADS = {"sparse": use_sparse_models, "text": use_text, "training": use_engines}
