@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
@@ -37,6 +38,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Workers and child processes share the cores, where OpenMP's spinning halves the speed.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     config.addinivalue_line("markers", "costly: the bare command leaves it to `pytest --rest`")
     gc.set_threshold(50_000)  # importing and collecting make many objects, and little garbage
 
