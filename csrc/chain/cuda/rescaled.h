@@ -222,9 +222,11 @@ class RescaledSpan {
       Part<typename AnyProduct::Result, kOwned> sums;
       use(product, slot.edge, false);
       product.template apply<false>(d, sums, 0);
+      // Where nothing is read ahead, registers are too few to hold e_t during the product.
+      const Vector emissions = Product::kAhead ? slot.emissions : owner_.read(w, Number{});
       owner_.each([&](int n) {
         const Scalar incoming = value_of(sums[n].value);
-        const Scalar emission = std::fabs(value_of(slot.emissions[n]));
+        const Scalar emission = std::fabs(value_of(emissions[n]));
         const bool reached = incoming != 0 && emission != 0;
         owner_.write(w, n, Number{}, !reached);
         d[n] = constant<Number>(reached ? (incoming + 1) * emission + 1 : 0);
