@@ -31,7 +31,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rest",
         action="store_true",
-        help="run only what the bare command leaves out: other backends, and costly tests",
+        help="run only what the bare command leaves out: the other backends",
     )
 
 
@@ -39,7 +39,6 @@ def pytest_configure(config):
     # Workers and child processes share the cores, where OpenMP's spinning halves the speed.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
-    config.addinivalue_line("markers", "costly: the bare command leaves it to `pytest --rest`")
     gc.set_threshold(50_000)  # importing and collecting make many objects, and little garbage
 
 
@@ -49,7 +48,7 @@ def pytest_collection_finish():
 
 def pytest_terminal_summary(terminalreporter, config):
     if is_bare(config):
-        terminalreporter.line("`pytest --rest` runs the emulator, other backends and costly tests")
+        terminalreporter.line("`pytest --rest` runs the emulator and the other instruction sets")
 
 
 def is_bare(config):
@@ -67,8 +66,7 @@ def backend_of(item):
 
 
 def is_left_to_the_rest(item):
-    others = ["emulated", *recipes.instruction_sets()[1:]]
-    return backend_of(item) in others or item.get_closest_marker("costly") is not None
+    return backend_of(item) in ["emulated", *recipes.instruction_sets()[1:]]
 
 
 def chosen_backends(config):
