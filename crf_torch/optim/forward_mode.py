@@ -156,9 +156,9 @@ _EQUIVALENTS: dict[Callable[..., Any], Callable[..., Any]] = {
 def _missing_operator(error: NotImplementedError) -> str | None:
     if found := re.search(r"forward AD with (\S+)", str(error)):
         return f"the operator {found[1]}"
-    if "jvp" in str(error):  # torch doesn't say which Function, but its `apply` is on the stack
+    if "jvp" in str(error):  # torch doesn't say which Function, but its node is on the stack
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         for frame in reversed(frames):
-            if frame.f_code.co_name == "apply" and "cls" in frame.f_locals:
-                return f"the autograd Function {frame.f_locals['cls'].__name__}"
+            if frame.f_code.co_name == "apply_jvp":
+                return f"the autograd Function {frame.f_locals['self']._forward_cls.__name__}"
     return None
