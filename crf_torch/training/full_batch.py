@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.memory import require_memory
 from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer, Point
 from crf_torch.training.engine import State, Task, Weights, make_engine
@@ -51,17 +50,15 @@ class FullBatch:
         self._transitions = weights.transitions.clone()
         self._free = task.transition_mask.flatten().nonzero()[:, 0].to(weights.weight.device)
         initial = torch.cat([weights.weight.flatten(), self._transitions.take(self._free)])
-        tokens = (task.labels != IGNORED_TAG).sum().to(initial.device).view(1)
-        if reduce:
-            reduce(tokens)
+        counts, squares, label_counts = self._totals(task)
         self._minimizer = Minimizer(
             initial,
             l1=l1,
             l2=l2,
             history=HISTORY,
-            tolerance=_FINE_TOLERANCE if tokens <= _FEW_TOKENS else TOLERANCE,
+            tolerance=_FINE_TOLERANCE if label_counts.sum() <= _FEW_TOKENS else TOLERANCE,
             floor=1.0,
-            diagonal=self._preconditioner(task, l2),
+            diagonal=self._preconditioner(task, l2, counts, squares, label_counts),
             agree=self._mean if reduce else None,
         )
         self._minimizer.start(self._loss, initial)
@@ -125,26 +122,32 @@ class FullBatch:
             float(state["objective"]),
         )
 
-    def _preconditioner(self, task: Task, l2: float) -> Tensor:
-        """1 / (mean squared value * sqrt(estimated curvature)), for each entry of the vector.
-
-        The whole curvature would overcorrect: frequent attributes are nearly sums of each other,
-        and along those differences only the penalty curves.
-        """
+    def _totals(self, task: Task) -> list[Tensor]:
+        """Over all workers: each attribute's count and sum of squares, and each label's count."""
         pattern, labels = task.pattern, len(self._transitions)
         rows = self._shape[0] if pattern is None else len(pattern.offsets) - 1
         totals = [row_totals(task.corpus, rows).flatten(), label_totals(task.labels, labels)]
         joined = torch.cat(totals).to(self._transitions.device)
         if self._reduce:
             self._reduce(joined)
-        counts, squares, label_counts = joined.split([rows, rows, labels])
+        return list(joined.split([rows, rows, labels]))
+
+    def _preconditioner(
+        self, task: Task, l2: float, counts: Tensor, squares: Tensor, label_counts: Tensor
+    ) -> Tensor:
+        """1 / (mean squared value * sqrt(estimated curvature)), for each entry of the vector.
+
+        The whole curvature would overcorrect: frequent attributes are nearly sums of each other,
+        and along those differences only the penalty curves.
+        """
+        pattern, labels = task.pattern, len(self._transitions)
 
         def factors(hits: Tensor) -> Tensor:
             return (max(2 * l2, _LEAST_CURVATURE) + _CURVATURE_A_HIT * hits).rsqrt()
 
         mean_squares = (squares / counts.clamp(min=1)).clamp(min=1)
         of_rows = (factors(squares / mean_squares) / mean_squares).to(self._transitions)
-        owned = labels if pattern is None else pattern.offsets.diff().to(joined.device)
+        owned = labels if pattern is None else pattern.offsets.diff().to(counts.device)
         of_pairs = factors(pair_totals(label_counts).take(self._free)).to(of_rows)
         return torch.cat([of_rows.repeat_interleave(owned), of_pairs])
 
