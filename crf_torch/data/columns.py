@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crf_torch.data.corpus import Column, Corpus
+from crf_torch.data.printing import counted
 from crf_torch.data.rows import Rows, split_rows
 
 MAX_COLUMNS = 256  # the default preset's lines for this many fit in a template
@@ -64,10 +65,6 @@ def uneven_rows(
     elif is_ragged:
         other = "; a label followed by any number of attributes is --format attributes or crfsuite"
     return ValueError(
-        f"{name}, line {line}: {count_columns(found)}, but line {usual_line} has {width}; "
+        f"{name}, line {line}: {counted(found, 'column')}, but line {usual_line} has {width}; "
         f"{mend}, or delete the line if it is not a token; {ONE_TOKEN_A_LINE}{other}"
     )
-
-
-def count_columns(number: int) -> str:
-    return "1 column" if number == 1 else f"{number:,} columns"

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from crf_torch.data.columns import MAX_COLUMNS, count_columns
+from crf_torch.data.columns import MAX_COLUMNS
 from crf_torch.data.corpus import Bags, Column, Corpus
 from crf_torch.data.formats import WITH_TEMPLATE
+from crf_torch.data.printing import counted
 from crf_torch.data.strings import Strings, offsets_of
 
 Sequences = Iterable[Iterable[str | Iterable[str]]]
@@ -129,4 +130,4 @@ def _refuse_first_bad_token(tokens: list[Any], corpus: Corpus, are_labels: bool)
 
 
 def _form(token: Any) -> str:
-    return "a string" if isinstance(token, str) else f"a row of {count_columns(len(token))}"
+    return "a string" if isinstance(token, str) else f"a row of {counted(len(token), 'column')}"

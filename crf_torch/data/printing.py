@@ -1,4 +1,4 @@
-"""Shows text from users' files as text, so that a terminal never acts on it."""
+"""Text for messages: counts, and users' text in a form that a terminal never acts on."""
 
 import re
 
@@ -12,3 +12,7 @@ def printable(text: str) -> str:
 
 def printable_line(text: str) -> str:
     return printable(text).replace("\n", " ").replace("\t", " ")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from crf_torch.data.printing import printable_line
+from crf_torch.data.printing import counted, printable_line
 from crf_torch.tagger.inspection import Report
-from crf_torch.tagger.tables import clipped, counted, table
+from crf_torch.tagger.tables import clipped, table
 
 _LONGEST_NAME, _LONGEST_HEADING = 48, 16
 

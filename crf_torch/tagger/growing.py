@@ -16,10 +16,10 @@ from crf_torch.chain.constraints import Constraints
 from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.attributes import renumber
 from crf_torch.data.batch import SparseBatch
-from crf_torch.data.columns import count_columns
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.growing_dictionary import GrowingDictionary
+from crf_torch.data.printing import counted
 from crf_torch.data.room import Indices, with_room
 from crf_torch.data.strings import Strings
 from crf_torch.data.template import Template
@@ -109,8 +109,9 @@ class GrowingModel:
         if self.template is None:
             check_training_data(corpus)  # refuses attributes without labels
         raise ValueError(
-            f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but the model learns from "
-            f"{self.columns + 1}: {self.columns} and a label; give every token the same columns"
+            f"{corpus.locate(0)}: {counted(len(corpus.columns), 'column')}, but the model learns "
+            f"from {self.columns + 1}: {self.columns} and a label; "
+            "give every token the same columns"
         )
 
     def part(self, corpus: Corpus) -> Part:

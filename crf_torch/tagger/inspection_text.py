@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from crf_torch.data.printing import printable, printable_line
+from crf_torch.data.printing import counted, printable, printable_line
 from crf_torch.tagger.chunking import display_order
 from crf_torch.tagger.inspection import Report
 from crf_torch.tagger.tables import (
     MAX_GRID_LABELS,
     clipped,
-    counted,
     display_width,
     grid,
     screen_width,

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from crf_torch.data.attributes import UNKNOWN_LABEL
-from crf_torch.data.columns import NO_COMMAS, ONE_TOKEN_A_LINE, count_columns
+from crf_torch.data.columns import NO_COMMAS, ONE_TOKEN_A_LINE
 from crf_torch.data.corpus import Column, Corpus
+from crf_torch.data.printing import counted
 from crf_torch.data.strings import Strings
 from crf_torch.tagger.layout import check_file_export, check_spacing, share, starts_a_file
 
@@ -37,7 +38,7 @@ def check_for_tagging(model: Pipeline, corpus: Corpus) -> None:
             check_file_export(corpus, model.labels)
     if width < model.template.columns or (width > most and not model.more_columns):
         raise ValueError(
-            f"{corpus.locate(0)}: {count_columns(width)}, but the model was trained on "
+            f"{corpus.locate(0)}: {counted(width, 'column')}, but the model was trained on "
             f"{model.columns} and a label; give the same columns, with or without the label"
             f"{_layout_advice(corpus, most)}"
         )
@@ -46,7 +47,7 @@ def check_for_tagging(model: Pipeline, corpus: Corpus) -> None:
     if width < most and can_judge and _known_share(model, corpus.columns[-1]) >= 0.9:
         warnings.warn(
             f"{corpus.name}: the last column looks like labels, but is taken as a feature, "
-            f"because the model was trained on {count_columns(model.columns)} and a label; "
+            f"because the model was trained on {counted(model.columns, 'column')} and a label; "
             "check that no column is missing",
             stacklevel=4,
         )
@@ -59,7 +60,7 @@ def check_for_scoring(model: Pipeline, corpus: Corpus) -> None:
         raise ValueError(f"{corpus.name} has no labels to score against; pass them as well")
     if not fits_columns(corpus, model.columns, model.more_columns):
         raise ValueError(
-            f"{corpus.locate(0)}: {count_columns(len(corpus.columns))}, but scoring needs "
+            f"{corpus.locate(0)}: {counted(len(corpus.columns), 'column')}, but scoring needs "
             f"{model.columns + 1}: the {model.columns} of the training data, then the true label"
             f"{_layout_advice(corpus, model.columns + 1)}"
         )

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from crf_torch.data.corpus import Column
 from crf_torch.data.files import FilePath, display_name, read_text
+from crf_torch.data.printing import counted
 from crf_torch.tagger.chunking import CHUNK_LABEL
 from crf_torch.tagger.layout import check_export, check_spacing, share
 from crf_torch.tagger.scoring import Scorer, Scores, are_chunk_labels
-from crf_torch.tagger.tables import counted
 
 _CELL = re.compile(r"[^ \t]+")
 _BOUNDARY, _DOCUMENT_START = "-X-", "-DOCSTART-"

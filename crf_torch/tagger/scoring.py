@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from crf_torch.chain.schemes import SCHEMES, scheme_name
 from crf_torch.data.corpus import Column
+from crf_torch.data.printing import counted
 from crf_torch.tagger.chunking import CHUNK_LABEL, Chunk, Chunking, first_misfit
 from crf_torch.tagger.confusion import Confusion, count_confusion
 from crf_torch.tagger.schemes import describe_misfit
-from crf_torch.tagger.tables import counted, table
+from crf_torch.tagger.tables import table
 
 
 @dataclass(frozen=True)

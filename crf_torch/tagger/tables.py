@@ -56,10 +56,6 @@ def grid(rows: Sequence[Sequence[str]]) -> str:
     return "\n\n".join(table(list(zip(*block, strict=True))) for block in blocks)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _column_width(cells: Sequence[str]) -> int:
     return max(display_width(printable_line(cell)) for cell in cells)
 
