@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 IGNORED_TAG = -100
+UNKNOWN_TAG = -1  # to the training engines: the token is there, and its label is unknown
 MAX_LABELS = 8192
 
 _HALVES = (torch.float16, torch.bfloat16)
