@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crf_torch.data.batch import check_is_batch, checked_labels
 from crf_torch.models import sizes
+from crf_torch.sparse.observed import check_label_range
 from crf_torch.sparse.pattern import Pattern, observed_transitions
 
 
@@ -40,6 +41,7 @@ def choose_structure(
         raise TypeError(f"observed must be (batch, labels), got {type(observed).__name__}")
     check_is_batch(observed[0])
     batch, tags = observed[0].to("cpu"), checked_labels(*observed).cpu()
+    check_label_range(tags, labels, least=0)
     pattern = Pattern.observed(batch, tags, states, on_edges, labels).to(device)
     sizes.require_weights(pattern)
     return pattern, observed_transitions(batch, tags, labels).to(device)

@@ -1,6 +1,7 @@
 """The combinations of attributes and labels that occur in a labelled batch.
 
-A token tagged -100 is as if deleted. An entry counts whatever its value.
+A token tagged -100 is as if deleted. One tagged -1 has an unknown label, so it gives no state, and
+is in no pair. An entry counts whatever its value.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from crf_torch import _native
-from crf_torch.chain.inputs import IGNORED_TAG, check_label_count, check_offsets
+from crf_torch.chain.inputs import IGNORED_TAG, UNKNOWN_TAG, check_label_count, check_offsets
 from crf_torch.data.batch import SparseBatch, offsets_of
 from crf_torch.data.grid_batch import GridBatch, by_direction
 from crf_torch.data.neighbours import predecessors
@@ -49,22 +50,27 @@ def observed_transitions(batch: SparseBatch, tags: Tensor, labels: int) -> Tenso
     return seen if isinstance(batch, GridBatch) else seen[0]
 
 
-def _previous_tags(batch: SparseBatch, tags: Tensor, labels: int) -> list[Tensor]:
-    """For each direction and live token, the tag of the live one before it. Otherwise -1."""
-    check_label_count(labels)
-    check_offsets(batch.sequence_offsets, batch.num_tokens, "sequence_offsets")
-    live = tags != IGNORED_TAG
-    bad = live & ((tags < 0) | (tags >= labels))
+def check_label_range(tags: Tensor, labels: int, least: int = UNKNOWN_TAG) -> None:
+    """With a `least` of 0 it refuses unknown labels."""
+    bad = (tags != IGNORED_TAG) & ((tags < least) | (tags >= labels))
     if bad.any():
         token = int(bad.nonzero()[0, 0])
         raise ValueError(f"label {int(tags[token])} of token {token} is outside 0 to {labels - 1}")
+
+
+def _previous_tags(batch: SparseBatch, tags: Tensor, labels: int) -> list[Tensor]:
+    """For each direction and token, the tag of the live one before. -1 unless both are known."""
+    check_label_count(labels)
+    check_offsets(batch.sequence_offsets, batch.num_tokens, "sequence_offsets")
+    check_label_range(tags, labels)
+    live, known = tags != IGNORED_TAG, tags >= 0
     if isinstance(batch, GridBatch):  # whose cells are all live
         before = predecessors(batch.sequence_offsets.cpu().numpy(), batch.widths)
         padded = torch.cat([tags, tags.new_full((1,), -1)]).long()
-        return [padded[torch.from_numpy(tokens)] for tokens in before]
+        return [padded[torch.from_numpy(tokens)].where(known, -1) for tokens in before]
     shifted = torch.cat([tags.new_zeros(1), tags[live]]).long()
     shifted[offsets_of(live)[batch.sequence_offsets]] = -1
-    return [shifted.new_full(tags.shape, -1).masked_scatter_(live, shifted)]
+    return [shifted.new_full(tags.shape, -1).masked_scatter_(live, shifted).where(known, -1)]
 
 
 def _by_reference(

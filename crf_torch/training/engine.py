@@ -6,7 +6,7 @@ Everything that it takes or gives is shaped like the model's own parameters.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from crf_torch.chain.constraints import Constraints
 from crf_torch.data.batch import SparseBatch
 from crf_torch.models.tally import Tally
 from crf_torch.sparse.pattern import Pattern
+from crf_torch.training.partial_labels import has_unknown, refuse_propagation
 
 if TYPE_CHECKING:
     from crf_torch.graph.settings import Settings
@@ -41,13 +42,22 @@ class Task:
     """A checked corpus and the shape of its model, on the CPU."""
 
     corpus: SparseBatch
-    labels: Tensor  # int64 [tokens]; -100 removes a token
+    labels: Tensor  # int64 [tokens]; -100 removes a token, and -1 leaves its label unknown
     pattern: Pattern | None
     transition_mask: Tensor  # bool [K, K]. Where it is false a transition is fixed, even at -inf
     constraints: Constraints | None = None  # the labels obey them; barred transitions are fixed
     sequence_weights: Tensor | None = None  # [sequences], in the model's dtype; None is all 1
     propagation: Settings | None = None  # None is forward-backward, which a GridBatch can't take
     tally: Tally = field(default_factory=Tally)  # `steps` adds to it, and `gradient` restarts it
+
+    def __post_init__(self) -> None:
+        if self.propagation is not None:
+            refuse_propagation(self.labels)
+
+    def select(self, sequences: Tensor) -> Task:
+        corpus, tokens = self.corpus.select(sequences)
+        weights = None if self.sequence_weights is None else self.sequence_weights[sequences]
+        return replace(self, corpus=corpus, labels=self.labels[tokens], sequence_weights=weights)
 
 
 class Sgd(NamedTuple):
@@ -75,7 +85,8 @@ class Smd(NamedTuple):
 class Engine(Protocol):
     """g is the gradient of the summed negative log-likelihood. No call waits for a GPU.
 
-    Each log-likelihood counts, and is given, times its sequence's weight.
+    Each log-likelihood counts, and is given, times its sequence's weight. With unknown labels it is
+    that of all the paths that keep to the known ones. A sequence with none known is as if empty.
     """
 
     def load(self, state: State) -> None:
@@ -119,5 +130,8 @@ def _engine_for_device(task: Task, state: State, method: Sgd | Smd | None) -> En
     operators = _native.operators("training", weight.device) if is_float32 else None
     if operators is None:
         return ReferenceEngine(task, state, method)
-    native = CudaEngine if hasattr(operators, "queue_steps") else CpuEngine  # CUDA may be emulated
-    return native(operators, task, state, method)
+    if not hasattr(operators, "queue_steps"):  # CUDA may be emulated
+        return CpuEngine(operators, task, state, method)
+    if has_unknown(task.labels):  # its kernels follow one gold path
+        return ReferenceEngine(task, state, method)
+    return CudaEngine(operators, task, state, method)

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
-from crf_torch.chain.inputs import IGNORED_TAG
+from crf_torch.chain import inference
+from crf_torch.chain.breaks import first_break
+from crf_torch.chain.inputs import IGNORED_TAG, Chain
 from crf_torch.data.batch import SparseBatch, describe
 from crf_torch.models import SparseCRF
 from crf_torch.sparse import reference
-from crf_torch.training.engine import Weights
+from crf_torch.sparse.observed import check_label_range
+from crf_torch.training.engine import Task, Weights
+from crf_torch.training.layout import end_scores, runs_of_sequences, weighted
+from crf_torch.training.partial_labels import allowed_labels, has_unknown
 from crf_torch.training.settings import Plan
 
 _BLOWN_UP = 1000  # times the loss of guessing
+_SCORES_AT_ONCE = 2**22
 
 
 def guessing_loss(tokens: float, labels: int) -> float:
-    """The loss of a model whose weights are all 0."""
+    """The loss of a model whose weights are all 0, on this many known labels."""
     return tokens * math.log(max(labels, 2))
 
 
@@ -72,15 +80,7 @@ def check_corpus(model: SparseCRF, corpus: SparseBatch, labels: Tensor) -> None:
     """A GPU reports bad data only as NaN, so it is checked here, once."""
     reference.check_offsets(corpus.sequence_offsets, corpus.num_tokens, "sequence_offsets")
     reference.check_entries(corpus, model.num_attributes)
-    live = labels != IGNORED_TAG
-    if not live.any():
-        raise ValueError("the training set has no labelled tokens")
-    outside = live & ((labels < 0) | (labels >= model.num_labels))
-    if outside.any():
-        token = int(outside.nonzero()[0])
-        raise ValueError(
-            f"label {int(labels[token])} of token {token} is outside 0 to {model.num_labels - 1}"
-        )
+    check_label_range(labels, model.num_labels)
     if corpus.values is not None:
         values = corpus.values.detach().to(model.weight.dtype)
         if not values.isfinite().all():
@@ -89,3 +89,39 @@ def check_corpus(model: SparseCRF, corpus: SparseBatch, labels: Tensor) -> None:
                 f"attribute {int(corpus.attributes[entry])} of token "
                 f"{reference.token_of(corpus, entry)} has the value {float(values[entry])}"
             )
+
+
+def check_paths(task: Task, transitions: Tensor) -> None:
+    """Raises if no path of a chain keeps to its known labels, and avoids all that is barred."""
+    if not has_unknown(task.labels) and _obeys_constraints(task):
+        return
+    barred = transitions.detach().cpu().isneginf()
+    if task.constraints is not None:
+        barred |= ~task.constraints.transitions
+    elif not barred.any():
+        return
+    bars = torch.where(barred, -torch.inf, 0.0)
+    ends = end_scores(task, bars)
+    start, end = (None, None) if ends is None else ends
+    for run in runs_of_sequences(task.corpus, _SCORES_AT_ONCE // len(bars), sys.maxsize):
+        offsets = task.corpus.sequence_offsets[run.start : run.stop + 1]
+        labels = task.labels[offsets[0] : offsets[-1]]
+        emissions = torch.where(allowed_labels(labels, len(bars)), 0.0, -torch.inf)
+        chain = Chain(emissions, bars, start, end, labels != IGNORED_TAG, offsets - offsets[0])
+        scores = weighted(
+            inference.viterbi(chain).scores, task.sequence_weights, slice(run.start, run.stop)
+        )
+        if len(blocked := scores.isneginf().nonzero()):
+            raise ValueError(
+                f"sequence {run[int(blocked[0])]} has no path that keeps to its known labels and "
+                "the constraints; correct its labels, or loosen the constraints"
+            )
+
+
+def _obeys_constraints(task: Task) -> bool:
+    """With every label known this takes no search."""
+    if task.constraints is None:
+        return True
+    nothing = torch.zeros(len(task.labels), 1, device="cpu")  # first_break reads no score
+    chain = Chain(nothing, nothing.new_zeros(1, 1), offsets=task.corpus.sequence_offsets)
+    return first_break(chain, task.labels, task.constraints) is None

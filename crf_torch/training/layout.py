@@ -12,15 +12,23 @@ from crf_torch.chain.constraints import biases
 from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch
 from crf_torch.training.engine import State, Task, Weights
+from crf_torch.training.partial_labels import has_unknown, unlabelled_sequences
 
 
 def live_tokens(task: Task) -> tuple[SparseBatch, Tensor]:
-    """The corpus and its labels without the tokens labelled -100. Sequences keep their numbers."""
+    """The corpus and its labels, less the tokens labelled -100 or in a sequence of unknown labels.
+
+    Sequences keep their numbers.
+    """
     corpus = task.corpus
     values = None if corpus.values is None else corpus.values.detach()
-    if (task.labels.numpy() != IGNORED_TAG).all():  # NumPy wakes no threads for a stream's chunk
+    is_live = task.labels.numpy() != IGNORED_TAG  # NumPy wakes no threads for a stream's chunk
+    if has_unknown(task.labels):
+        unlabelled = unlabelled_sequences(corpus, task.labels).numpy()
+        is_live &= ~unlabelled.repeat(corpus.sequence_offsets.diff().numpy())
+    if is_live.all():
         return replace(corpus, values=values), task.labels
-    live = task.labels != IGNORED_TAG
+    live = torch.from_numpy(is_live)
     sizes, zero = corpus.token_offsets.diff(), corpus.token_offsets[:1]
     kept = live.repeat_interleave(sizes)
     shorter = SparseBatch(

@@ -13,7 +13,8 @@ from crf_torch.data.batch import SparseBatch, checked_labels
 from crf_torch.data.grid_batch import GridBatch
 from crf_torch.models import SparseCRF
 from crf_torch.sparse import reference
-from crf_torch.training import health, rates
+from crf_torch.sparse.observed import check_label_range
+from crf_torch.training import health, partial_labels, rates
 from crf_torch.training.layout import weighted
 from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan
 from crf_torch.training.workers import ALONE, Workers
@@ -39,13 +40,13 @@ def objective(
     sequence_weights: Tensor | None = None,
     propagation: Settings | None = None,
 ) -> float:
-    """The weighted sum of negative log-likelihoods + l1 * ||w||_1 + l2 * ||w||^2."""
+    """The weighted sum of negative log-likelihoods + l1 * ||w||_1 + l2 * ||w||^2.
+
+    A label of -1 is unknown.
+    """
     factors, total, end = health.checked_sequence_weights(batch, sequence_weights), 0.0, 0
     for part, gold in _model_sized_parts(model, batch, labels):
-        if propagation is None:
-            losses = model.loss(part, gold, "none").cpu().double()
-        else:
-            losses = -_propagated(model, part, propagation).log_likelihood(gold).cpu()
+        losses = _losses(model, part, gold, propagation)
         begin, end = end, end + len(losses)
         total += weighted(losses, factors, slice(begin, end)).sum().item()
     total = workers.total(total)
@@ -77,8 +78,8 @@ def check_useful(
     if plan.optimizer in ONLINE_OPTIMIZERS:
         return
     factors = health.checked_sequence_weights(batch, sequence_weights)
-    sample = torch.arange(batch.num_sequences, device="cpu")
-    sample = sample if factors is None else sample[factors > 0]
+    teaches = ~partial_labels.unlabelled_sequences(batch, labels)
+    sample = (teaches if factors is None else teaches & (factors > 0)).nonzero()[:, 0]
     sample = sample[:: 1 + len(sample) // _SAMPLED_SEQUENCES]
     batch, tokens = batch.select(sample)
     labels, factors = labels[tokens], None if factors is None else factors[sample]
@@ -98,6 +99,19 @@ def check_useful(
         symptom += ", and it labels no better than the commonest label does"
         health.diverged(symptom, plan, "by its end")
     warnings.warn(f"{symptom}; a learning rate below {plan.lr:g} should do better", stacklevel=2)
+
+
+def _losses(
+    model: SparseCRF, batch: SparseBatch, labels: Tensor, propagation: Settings | None
+) -> Tensor:
+    """Of each sequence, in float64 on the CPU."""
+    if propagation is not None:
+        partial_labels.refuse_propagation(labels)
+        return -_propagated(model, batch, propagation).log_likelihood(labels).cpu()
+    if not partial_labels.has_unknown(labels):
+        return model.loss(batch, labels, "none").cpu().double()
+    check_label_range(labels, model.num_labels)
+    return -partial_labels.log_likelihoods(model._chain(batch), labels).cpu().double()
 
 
 def _propagated(model: SparseCRF, batch: SparseBatch, settings: Settings) -> Propagated:

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch
 
 DEFAULT_LR = 0.2
@@ -77,9 +76,10 @@ def pair_totals(label_counts: Tensor) -> Tensor:
 
 
 def label_totals(labels: Tensor, num_labels: int, of_tokens: Tensor | None = None) -> Tensor:
-    live = labels != IGNORED_TAG
-    weights = None if of_tokens is None else of_tokens[live]
-    return labels[live].bincount(weights, minlength=num_labels).double()
+    """[K]: how often each label is known."""
+    known = labels >= 0
+    weights = None if of_tokens is None else of_tokens[known]
+    return labels[known].bincount(weights, minlength=num_labels).double()
 
 
 def shares_of_totals(totals: Tensor, steps: float, lr: float) -> Tensor:

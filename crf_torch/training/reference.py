@@ -20,6 +20,7 @@ from crf_torch.training.layout import (
     runs_of_sequences,
     weighted,
 )
+from crf_torch.training.partial_labels import log_likelihoods
 
 _SCORES_AT_ONCE = 2**23  # tokens or entries x the scores of a token, in `gradient`
 
@@ -152,7 +153,7 @@ class _Batch:
             start, end = (None, None) if self._ends is None else self._ends.clone()
             offsets = self._batch.sequence_offsets.clone()
             chain = Chain(scores[0], scores[1], start, end, offsets=offsets)
-            likelihood = inference.log_likelihood(chain, self._labels.clone())
+            likelihood = log_likelihoods(chain, self._labels.clone())
             if self._sequence_weights is not None:
                 likelihood = weighted(likelihood, self._sequence_weights.to(likelihood, copy=True))
             gradients = torch.autograd.grad(

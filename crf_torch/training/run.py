@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
-from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.data.batch import SparseBatch, checked_labels
 from crf_torch.memory import require_memory
 from crf_torch.models import SparseCRF
@@ -20,6 +19,7 @@ from crf_torch.training import health, rates
 from crf_torch.training.engine import Task, Weights
 from crf_torch.training.full_batch import FullBatch, memory_needed
 from crf_torch.training.online import Online
+from crf_torch.training.partial_labels import has_unknown, refuse_unknown, unlabelled_sequences
 from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan, Settings
 from crf_torch.training.stepping import Stepping
 from crf_torch.training.workers import ALONE, Workers
@@ -64,6 +64,7 @@ class Run:
     each passes the same model and its own shard. `spare_copies` of the weights must fit too.
     `sequence_weights`, [sequences], multiply each sequence's loss and its update.
     With `propagation`, belief propagation takes the place of forward-backward.
+    A label of -1 is unknown. Sequences with no other are left out, and count toward no default.
     """
 
     def __init__(
@@ -86,13 +87,21 @@ class Run:
             if settings.device is not None:
                 model.to(settings.device)
             task = replace(_task(model, batch, labels, sequence_weights), propagation=propagation)
-            merge_copies = 4 * (workers.count > 1 and settings.chosen_optimizer == "sgd")
-            _require_room(model, task, settings.chosen_optimizer, spare_copies + merge_copies)
+            if (optimizer := settings.chosen_optimizer) in ONLINE_OPTIMIZERS:
+                refuse_unknown(task.labels, f"the {optimizer} optimizer", "sgd, smd or lbfgs")
+            if propagation is None:
+                health.check_paths(task, model.transitions)
+            if has_unknown(task.labels):
+                task = _without_unlabelled_sequences(task)
+            merge_copies = 4 * (workers.count > 1 and optimizer == "sgd")
+            _require_room(model, task, optimizer, spare_copies + merge_copies)
         self._model, self._workers = model, workers
         self._running_tally = None if propagation is None else task.tally
         self.tally = Tally()  # of the last epoch, over all workers
         self.weights = Weights(model.weight.detach(), model.transitions.detach())
-        self.tokens = workers.total(int((task.labels != IGNORED_TAG).sum()))
+        self.tokens = workers.total(int((task.labels >= 0).sum()))  # whose label is known
+        if self.tokens == 0:
+            raise ValueError("the training set has no labelled tokens")
         of_tokens = rates.token_weights(task.corpus, task.sequence_weights)
         weighted = rates.label_totals(task.labels, model.num_labels, of_tokens).sum().item()
         self._weighted_tokens = workers.total(weighted)
@@ -100,7 +109,7 @@ class Run:
             raise ValueError(
                 "every labelled sequence has the weight 0, so there is nothing to learn"
             )
-        sequences = int(workers.total(batch.num_sequences))
+        sequences = int(workers.total(task.corpus.num_sequences))
         self.plan = settings.plan(model.weight.device, sequences)
         self.epochs_done = 0
         self._optimizer = _optimizer(task, self.weights, self.plan, workers)
@@ -181,6 +190,14 @@ def _task(
         weights = weights.to(model.weight.dtype)
     free = model._movable_transitions.cpu()
     return Task(corpus, labels, pattern, free, model.constraints, weights)
+
+
+def _without_unlabelled_sequences(task: Task) -> Task:
+    kept = ~unlabelled_sequences(task.corpus, task.labels)
+    if kept.all():
+        return task
+    kept[0] |= ~kept.any()  # a worker needs a step, to pay its share of the penalty
+    return task.select(kept.nonzero()[:, 0])
 
 
 def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _Optimizer:

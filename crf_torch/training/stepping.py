@@ -129,10 +129,7 @@ def _with_heavy_sequences_split(task: Task) -> Task:
     copies = (weights / weights.double().mean().clamp(min=1)).long().clamp(min=1)
     if (copies == 1).all():
         return task
-    chosen = torch.repeat_interleave(copies)
-    corpus, tokens = task.corpus.select(chosen)
-    parts = (weights / copies)[chosen]
-    return replace(task, corpus=corpus, labels=task.labels[tokens], sequence_weights=parts)
+    return replace(task, sequence_weights=weights / copies).select(torch.repeat_interleave(copies))
 
 
 def _named(state: State) -> dict[str, Tensor]:

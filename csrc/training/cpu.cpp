@@ -64,19 +64,20 @@ class Registry {
 Threads pool() { return {OnThreadPool::threads(), OnThreadPool{}}; }
 
 template <class Index>
-void check_range(const Index* indices, int64_t count, int64_t limit, const char* name) {
+void check_range(const Index* indices, int64_t count, int64_t limit, const char* name,
+                 Index least = 0) {
   using Unsigned = std::make_unsigned_t<Index>;
   Unsigned largest = 0;
-  for (int64_t n = 0; n < count; ++n) largest = std::max<Unsigned>(largest, indices[n]);
-  require(count == 0 || largest < uint64_t(limit), name, " must be from 0 to ", limit - 1, ", got ",
-          Index(largest));
+  for (int64_t n = 0; n < count; ++n) largest = std::max(largest, Unsigned(indices[n]) - least);
+  require(count == 0 || largest < uint64_t(limit - least), name, " must be from ", least, " to ",
+          limit - 1, ", got ", Index(largest + least));
 }
 
 void check_task(const Task<Scalar>& task, int64_t weights) {
   check_offsets(task.corpus.offsets, task.corpus.sequences, task.corpus.tokens, "sequence_offsets");
   check_offsets(task.bags.offsets, task.bags.tokens, task.bags.entries, "token_offsets");
   check_range(task.bags.attributes, task.bags.entries, task.attributes, "attributes");
-  check_range(task.tags, task.corpus.tokens, task.labels, "labels");
+  check_range(task.tags, task.corpus.tokens, task.labels, "labels", kUnknownTag);
   for (int64_t b = 0; b < task.corpus.sequences; ++b) {
     require(task.corpus.length(b) <= INT32_MAX, "a sequence can hold ", INT32_MAX, " tokens");
   }
@@ -173,6 +174,7 @@ int64_t make_online(Tensor weight, OptionalTensor offsets, OptionalTensor column
   const CheckedTask given(weight, offsets, columns, scored_pairs, ends, attributes, token_offsets,
                           values, sequence_offsets, tags, sequence_weights);
   Held& held = *given.held;
+  check_range(given.task.tags, given.task.corpus.tokens, given.task.labels, "labels");
   free_pairs = checked(free_pairs, "free_pairs", ScalarType::Bool, held.transition_shape, weight);
   const OnlineRule rule{!most, most.value_or(0), slack, error_sensitive, pointer<bool>(free_pairs)};
   for (int64_t pair = 0; pair < free_pairs.numel(); ++pair) {

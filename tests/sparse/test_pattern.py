@@ -56,7 +56,7 @@ def test_observed_refuses_a_bad_corpus(device):
     batch, every = SparseBatch.from_lists([[[0], [2]]]), torch.ones(3, dtype=torch.bool)
     tags = torch.tensor([0, 1])
     for message, arguments in {
-        "label -1 of token 0": (batch, tags - 1, every, every, 2),
+        "label -2 of token 0": (batch, tags - 2, every, every, 2),
         "label 1 of token 1": (batch, tags, every, every, 1),
         "attribute 2 of token 1": (batch, tags, every[:2], every[:2], 2),
         "sequence_offsets must": (replace(batch, sequence_offsets=tags), tags, every, every, 2),

@@ -27,6 +27,7 @@ class Case(NamedTuple):
     most: int = 5  # attributes of a token
     valued: bool = False
     ignored: bool = False  # some labels are -100
+    unknown: bool = False  # most labels are -1; the first sequence has only those, the last none
     fixed: bool = False  # some transitions are no weights, and some of those are -inf
     extreme: bool = False  # rescaled probabilities lose the best path
     steep: bool = False  # edge scores are about 30 to 100
@@ -61,6 +62,10 @@ class Problem:
             corpus, tags = _with_markers(corpus, rows - 3), tags.clamp(min=1)
             self.owned[-3:-1, 0], table[-3:-1, 0] = True, torch.tensor([-800.0, 450.0]).double()
             free[1:, 0], transitions[1:, 0] = False, -torch.inf
+        if case.unknown:
+            hidden = self._uniform(len(tags)) < 0.6
+            hidden[: case.lengths[0]], hidden[len(tags) - case.lengths[-1] :] = True, False
+            tags[hidden] = -1
         if case.ignored:
             tags[::3] = -100
 
@@ -150,7 +155,16 @@ def _path_score(states, edges, path):
 
 def _live(task, sequence):
     begin, end = task.corpus.sequence_offsets[sequence : sequence + 2].tolist()
-    return [token for token in range(begin, end) if task.labels[token] != -100]
+    tokens = [token for token in range(begin, end) if task.labels[token] != -100]
+    return tokens if (task.labels[tokens] >= 0).any() else []
+
+
+def _known_score(states, edges, tags, log_partition):
+    """log Z of the paths that keep to the known tags. A score of -1e4 is as good as a bar."""
+    if (tags >= 0).all():
+        return _path_score(states, edges, tags)
+    barred = (tags[:, None] >= 0) & (tags[:, None] != torch.arange(states.shape[1]))
+    return log_partition(states.masked_fill(barred, -1e4), edges)
 
 
 def derivatives(problem, sequences, weights, direction=None, log_partition=forward_algorithm):
@@ -167,7 +181,7 @@ def derivatives(problem, sequences, weights, direction=None, log_partition=forwa
         states = scores[tokens, :labels]
         edges = scores[tokens, labels:].unflatten(1, (labels, labels)) + transitions
         if tokens:
-            gold = _path_score(states, edges, task.labels[tokens])
+            gold = _known_score(states, edges, task.labels[tokens], log_partition)
             likelihoods.append(gold - log_partition(states, edges))
         else:
             likelihoods.append(edges.sum())

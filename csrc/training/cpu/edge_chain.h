@@ -68,7 +68,8 @@ class EdgeChain {
   static constexpr Scalar kSlack = 8 * kLargestPull * std::numeric_limits<Scalar>::min();
 
  public:
-  // `gradients` must have a vector's room after its last row.
+  // `gradients` must have a vector's room after its last row. Null `tags` are no gold
+  // path: its score and its counts are 0, which leaves -log Z and the marginals.
   EdgeChain(const Slots& slots, const PairMap<Scalar>& map, Width width, Rows scores,
             Rows gradients, const int64_t* tags, int64_t length, Buffer<Scalar>& memory)
       : map_(map),
@@ -90,13 +91,13 @@ class EdgeChain {
     if (!std::isfinite(value) || !backward()) return NAN;
     for (int64_t t = 0; t < length_; ++t) {
       const Rows out = gradients(t);
-      value_of(out)[pair_width_ + tags_[t]] -= 1;
+      if (tags_) value_of(out)[pair_width_ + tags_[t]] -= 1;
       if (const int column = gold_column(t); column >= 0) value_of(out)[column] -= 1;
       for (int p = 0; p < pair_width_; p += kStep) {
         store(pair_sums + p, load(pair_sums + p) + load(out + p));
       }
     }
-    return std::min(value, 0.0);
+    return tags_ ? std::min(value, 0.0) : value;
   }
 
  private:
@@ -118,7 +119,7 @@ class EdgeChain {
   CRF_INLINE N others(int64_t t) const { return simd::broadcast(constant<Number>(unlisted(t))); }
 
   CRF_INLINE int gold_column(int64_t t) const {
-    return t > 0 ? map_.columns[tags_[t - 1] * width_.labels + tags_[t]] : -1;
+    return tags_ && t > 0 ? map_.columns[tags_[t - 1] * width_.labels + tags_[t]] : -1;
   }
 
   static CRF_INLINE N sum_across(N x) {
@@ -131,7 +132,7 @@ class EdgeChain {
     for (int64_t t = 0; t < length_; ++t) {
       const Rows pairs = scores(t), states = pairs + pair_width_;
       const V top = width_.max_score(value_of(states));
-      gold += double(value_of(states)[tags_[t]]) - top[0];
+      gold += (tags_ ? double(value_of(states)[tags_[t]]) : 0) - top[0];
       for (int j = 0; j < width_.padded(); j += kStep) {
         store(e(t) + j, simd::exp(width_.scores(as_input(states), j) - top));
       }

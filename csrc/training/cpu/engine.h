@@ -10,12 +10,14 @@
 
 namespace crf::training::cpu {
 
+inline constexpr int64_t kUnknownTag = -1;
+
 // A corpus and the shape of its model. Every index is in range, and nothing is kept.
 template <class Scalar>
 struct Task {
   sparse::Bags<Scalar> bags;
   Layout corpus;
-  const int64_t* tags = nullptr;  // [tokens]
+  const int64_t* tags = nullptr;  // [tokens]: a label or, except online, kUnknownTag
   int64_t attributes = 0;
   int labels = 0;
   const int64_t* offsets = nullptr;  // the pattern; null for a plain table of state weights
