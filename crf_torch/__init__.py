@@ -11,11 +11,15 @@ if _TYPE_CHECKING:
     from crf_torch.chain.layer import CRF
     from crf_torch.data.batch import SparseBatch
     from crf_torch.models import SparseCRF
+    from crf_torch.models.hmm import HMM
+    from crf_torch.models.memm import MEMM
     from crf_torch.tagger import Tagger
 
 __version__ = "0.1.0"
 __all__ = [
     "CRF",
+    "HMM",
+    "MEMM",
     "Constraints",
     "SparseBatch",
     "SparseCRF",
@@ -32,6 +36,8 @@ _SUBMODULES = ("distributions", "functional", "graph", "optim", "plots", "sklear
 _HOMES = {
     "CRF": "chain.layer",
     "Constraints": "chain.constraints",
+    "HMM": "models.hmm",
+    "MEMM": "models.memm",
     "SparseBatch": "data.batch",
     "SparseCRF": "models",
     "Tagger": "tagger",

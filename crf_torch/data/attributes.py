@@ -75,6 +75,27 @@ def renumber(batch: SparseBatch, numbers: torch.Tensor) -> SparseBatch:
     return batch._keeping(*map(torch.from_numpy, (kept, attributes[kept], offsets)))
 
 
+def merged_entries(first: SparseBatch, second: SparseBatch) -> SparseBatch:
+    """The same tokens, each with its entries from both batches. They are on the CPU."""
+    places = first.token_offsets[1:].numpy().repeat(second.token_offsets.diff().numpy())
+
+    def merged(own: torch.Tensor, added: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(np.insert(own.numpy(), places, added.numpy()))
+
+    has_values = first.values is not None or second.values is not None
+    return SparseBatch(
+        merged(first.attributes, second.attributes),
+        first.token_offsets + second.token_offsets,
+        first.sequence_offsets,
+        merged(_values(first), _values(second)) if has_values else None,
+    )
+
+
+def _values(batch: SparseBatch) -> torch.Tensor:
+    ones = batch.attributes.new_ones((), dtype=torch.float32).expand_as(batch.attributes)
+    return ones if batch.values is None else batch.values.detach()
+
+
 def _bags(corpus: Corpus) -> Bags:
     if corpus.bags is None:
         raise ValueError(f"{corpus.name} was read as columns, but the model takes attributes")

@@ -93,8 +93,15 @@ class SparseCRF(nn.Module):
             model = cls._from_pattern(*structure, sparse=sparse, constraints=constraints)
         else:
             with weight.device:
-                model = cls(*weight.shape, sparse=sparse, constraints=constraints)
+                model = cls._from_table(*weight.shape, sparse=sparse, constraints=constraints)
         model.to(weight).load_state_dict(state_dict)
+        return model
+
+    @classmethod
+    def _from_table(cls, num_attributes: int, num_labels: int, **options: Any) -> SparseCRF:
+        """A model with every state weight and no others, whatever a subclass's defaults."""
+        model = cls.__new__(cls)
+        SparseCRF.__init__(model, num_attributes, num_labels, **options)
         return model
 
     @classmethod

@@ -25,7 +25,7 @@ def observed_columns(
     `states` and `edges` are bool [attributes].
     """
     batch, tags, states, edges = batch.to("cpu"), tags.cpu().long(), states.cpu(), edges.cpu()
-    directions = zip(by_direction(batch), _previous_tags(batch, tags, labels), strict=True)
+    directions = zip(by_direction(batch), previous_tags(batch, tags, labels), strict=True)
     return [_columns(own, tags, previous, states, edges, labels) for own, previous in directions]
 
 
@@ -42,7 +42,7 @@ def _columns(
 
 def observed_transitions(batch: SparseBatch, tags: Tensor, labels: int) -> Tensor:
     """bool [from, to], or for grids [direction, from, to], on the batch's device."""
-    before = _previous_tags(batch, tags, labels)
+    before = previous_tags(batch, tags, labels)
     seen = torch.zeros(len(before), labels, labels, dtype=torch.bool, device=tags.device)
     for table, previous in zip(seen, before, strict=True):
         follows = previous >= 0
@@ -58,7 +58,7 @@ def check_label_range(tags: Tensor, labels: int, least: int = UNKNOWN_TAG) -> No
         raise ValueError(f"label {int(tags[token])} of token {token} is outside 0 to {labels - 1}")
 
 
-def _previous_tags(batch: SparseBatch, tags: Tensor, labels: int) -> list[Tensor]:
+def previous_tags(batch: SparseBatch, tags: Tensor, labels: int) -> list[Tensor]:
     """For each direction and token, the tag of the live one before. -1 unless both are known."""
     check_label_count(labels)
     check_offsets(batch.sequence_offsets, batch.num_tokens, "sequence_offsets")

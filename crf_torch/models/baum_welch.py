@@ -1,0 +1,173 @@
+"""Expectation-maximisation for a hidden Markov model, on the chain's operators.
+
+The expected counts are the gradients of log Z. With pseudo-counts a, a step sets each distribution
+to its counts + a, normalised. That never lowers log-likelihood + sum(a * log probability).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain import inference
+from crf_torch.chain.constraints import Constraints, constrained
+from crf_torch.chain.inputs import Chain
+from crf_torch.chain.room import require_room
+from crf_torch.data.batch import SparseBatch
+from crf_torch.sparse.linear import Design
+
+_COPIES = 6  # of the tokens' scores and of the emission table, at the peak of an iteration
+
+
+class Tables(NamedTuple):
+    """Probabilities, or counts of the same events."""
+
+    start: Tensor  # [S]
+    transitions: Tensor  # [from, to]
+    emissions: Tensor  # [symbols, S]: the symbols of each attribute in turn
+
+    def plus(self, other: Tables) -> Tables:
+        return Tables(*map(torch.add, self, other))
+
+    def within(self, constraints: Constraints | None) -> Tables:
+        """With 0 for the starts and transitions that are barred."""
+        if constraints is None:
+            return self
+        start, pairs = (
+            each.to(self.start) for each in (constraints.start, constraints.transitions)
+        )
+        return self._replace(start=self.start * start, transitions=self.transitions * pairs)
+
+    def normalised(self, sizes: Sequence[int], old: Tables | None = None) -> Tables:
+        """A distribution that has no counts stays as in `old`, or else 0."""
+
+        def shares(counts: Tensor, dim: int, before: Tensor | None) -> Tensor:
+            totals = counts.sum(dim, keepdim=True)
+            return torch.where(totals > 0, counts / totals, counts if before is None else before)
+
+        blocks = self.emissions.split(list(sizes))
+        earlier = [None] * len(blocks) if old is None else old.emissions.split(list(sizes))
+        return Tables(
+            shares(self.start, 0, old and old.start),
+            shares(self.transitions, 1, old and old.transitions),
+            torch.cat(
+                [shares(new, 0, before) for new, before in zip(blocks, earlier, strict=True)]
+            ),
+        )
+
+    def log_probability(self, counts: Tables) -> float:
+        """Of events that happened so many times."""
+        terms = map(torch.xlogy, counts, self)
+        return math.fsum(term.sum().item() for term in terms)
+
+
+class Evidence(NamedTuple):
+    """Sequences of symbols, and what is known of their states."""
+
+    batch: SparseBatch  # its attributes are the symbols, and its values their counts
+    barred: Tensor | None = None  # bool [N, S]
+    constraints: Constraints | None = None
+    weights: Tensor | None = None  # [B]: how many times each sequence counts
+
+    def chain(self, start: Tensor, transitions: Tensor, emissions: Tensor) -> Chain:
+        """From logarithms. Its log Z is the log-probability of each sequence with its labels."""
+        (scores,) = Design(self.batch, len(emissions)).scores(emissions)
+        if self.barred is not None:
+            scores = scores.masked_fill(self.barred, -math.inf)
+        chain = Chain(scores, transitions, start, offsets=self.batch.sequence_offsets)
+        return constrained(chain, self.constraints)
+
+    def expected_counts(self, tables: Tables) -> tuple[Tables, float]:
+        """And the log-likelihood."""
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
+            chain = self.chain(*(table.detach().log() for table in tables))
+            assert chain.start is not None
+            scores = [each.requires_grad_() for each in (chain.start, *chain[1::-1])]
+            values = inference.log_partition(chain)
+            weights = torch.ones_like(values) if self.weights is None else self.weights.to(values)
+            start, pairs, states = torch.autograd.grad(values, scores, weights)
+        values = values.detach().where(weights > 0, 0)
+        total = float((values.cpu().double() * weights.cpu()).sum())
+        if not math.isfinite(total):
+            raise impossible(values, "give the model no zeros where the data needs a probability")
+        return Tables(start, pairs, self._of_symbols(states, len(tables.emissions))), total
+
+    def counts(self, states: Tensor, symbols: int) -> Tables:
+        """Of tokens that are in each state with these probabilities [N, S], independently."""
+        offsets = self.batch.sequence_offsets
+        lengths, counted = offsets.diff(), states
+        if self.weights is not None:
+            counted = states * self.weights.to(states).repeat_interleave(lengths)[:, None]
+        firsts = offsets[:-1][lengths > 0]
+        pairs = states[:-1].T @ counted.index_fill(0, firsts, 0)[1:]
+        return Tables(counted[firsts].sum(0), pairs, self._of_symbols(counted, symbols))
+
+    @property
+    def settles_states(self) -> bool:
+        return self.barred is not None and bool(((~self.barred).sum(1) == 1).all())
+
+    def _of_symbols(self, states: Tensor, symbols: int) -> Tensor:
+        return Design(self.batch, symbols).spread(states)[0]
+
+
+class BaumWelch:
+    """`sizes` has each attribute's number of symbols, and `prior` the pseudo-counts.
+
+    If the evidence settles every state, one iteration counts and converges.
+    """
+
+    def __init__(
+        self,
+        tables: Tables,
+        sizes: Sequence[int],
+        evidence: Evidence,
+        prior: Tables,
+        tolerance: float,
+    ) -> None:
+        symbols, states = tables.emissions.shape
+        require_iteration(evidence.batch.num_tokens, symbols, states, tables.start)
+        self.tables, self._sizes, self._evidence = tables, sizes, evidence
+        self._prior, self._tolerance = prior.within(evidence.constraints), tolerance
+        self._only_counts = evidence.settles_states
+        self.counts = self._prior  # from which `tables` came, with the prior's
+        self.objective, self.converged = -math.inf, False
+
+    def iterate(self) -> float:
+        """Gives the objective from before the step; after counting, that of the result."""
+        evidence, old = self._evidence, self.tables
+        if self._only_counts:
+            assert evidence.barred is not None
+            counts = evidence.counts((~evidence.barred).to(old.start), len(old.emissions))
+            self._maximise(counts)
+            self.objective, self.converged = self.tables.log_probability(self.counts), True
+            return self.objective
+        counts, likelihood = evidence.expected_counts(old)
+        before, self.objective = self.objective, likelihood + old.log_probability(self._prior)
+        self._maximise(counts)
+        self.converged = abs(self.objective - before) < self._tolerance * abs(self.objective)
+        return self.objective
+
+    def _maximise(self, counts: Tables) -> None:
+        self.counts = counts.plus(self._prior)
+        self.tables = self.counts.normalised(self._sizes, self.tables)
+
+
+def require_iteration(tokens: int, symbols: int, states: int, like: Tensor) -> None:
+    require_room(
+        _COPIES * (tokens + symbols + states) * states * like.dtype.itemsize,
+        like.device,
+        f"an HMM of {states:,} states and {symbols:,} symbols, on {tokens:,} tokens,",
+        "use fewer states or symbols, or less data",
+    )
+
+
+def impossible(values: Tensor, mend: str) -> ValueError:
+    """For the first sequence whose log-probability isn't finite."""
+    sequence = int((~values.isfinite()).nonzero()[0])
+    return ValueError(
+        f"sequence {sequence} has probability 0 under the model, its labels and constraints; {mend}"
+    )

@@ -1,0 +1,257 @@
+"""A hidden Markov model over vectors of symbols."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from crf_torch.chain import inference, sampling
+from crf_torch.chain.constraints import Constraints, check_constraints, constrained
+from crf_torch.chain.inputs import MAX_LABELS, Chain, Paths
+from crf_torch.data.batch import MAX_ATTRIBUTES, SparseBatch
+from crf_torch.models.arguments import checked_amount, checked_whole
+from crf_torch.models.baum_welch import BaumWelch, Evidence, Tables, impossible, require_iteration
+from crf_torch.models.hmm_inputs import checked_distributions, pack_labels, pack_symbols
+from crf_torch.models.shared_labels import barred_states, summed_by_label
+
+
+class HMM(nn.Module):
+    """A token has one symbol for each attribute, and they are independent given its state.
+
+    `num_symbols` is the number of symbols, or a list with that of each attribute. `state_labels`
+    gives each state's label, and several may share one; by default a state is its own label.
+    `constraints`, on states, keep probabilities at 0 through smoothing. The model starts from
+    random probabilities, in float64.
+
+    Every method takes a list of sequences, of any lengths. A sequence is a list, array or tensor
+    of symbols [T], or [T, attributes]; -1 is a missing symbol. `labels` are laid out alike, with -1
+    or None for an unknown one. Results for tokens are packed: [N, ...], sequence after sequence.
+    """
+
+    start: Tensor  # [S]
+    transitions: Tensor  # [from, to]
+    emissions: Tensor  # [S, symbols]: the symbols of each attribute in turn
+    unseen: Tensor  # [S, attributes]: the probability of any symbol past an attribute's last
+    state_labels: Tensor  # int64 [S]
+
+    def __init__(
+        self,
+        num_states: int,
+        num_symbols: int | Sequence[int],
+        *,
+        state_labels: Sequence[int] | Tensor | None = None,
+        constraints: Constraints | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_states = states = checked_whole("num_states", num_states, 1, MAX_LABELS)
+        self.num_symbols = _checked_sizes(num_symbols)
+        labels = _checked_state_labels(state_labels, states)
+        self.num_labels = max(labels) + 1
+        check_constraints(constraints, states)
+        self._constraints = constraints
+        self.history: list[float] = []
+
+        like, symbols = torch.empty(0, dtype=torch.float64), sum(self.num_symbols)
+        require_iteration(0, symbols, states, like)
+        drawn = like if generator is None else like.to(generator.device)
+        shapes = (states,), (states, states), (symbols, states)
+        # Normalised exponentials are uniform over all distributions.
+        counts = (drawn.new_empty(shape).exponential_(generator=generator) for shape in shapes)
+        tables = Tables(*(each.to(like) for each in counts)).within(constraints)
+        start, transitions, emissions = tables.normalised(self.num_symbols)
+        self.register_buffer("start", start)
+        self.register_buffer("transitions", transitions)
+        self.register_buffer("emissions", emissions.T.contiguous())
+        self.register_buffer("unseen", like.new_zeros(states, len(self.num_symbols)))
+        self.register_buffer("state_labels", torch.tensor(labels))
+
+    @classmethod
+    def from_probabilities(
+        cls,
+        start: Any,
+        transitions: Any,
+        *emissions: Any,
+        state_labels: Sequence[int] | Tensor | None = None,
+        constraints: Constraints | None = None,
+    ) -> HMM:
+        """From `start` [S], `transitions` [from, to], and each attribute's table [S, symbols]."""
+        start = checked_distributions("start", start, (None,))
+        states = len(start)
+        transitions = checked_distributions("transitions", transitions, (states, states))
+        tables = [checked_distributions("emissions", each, (states, None)) for each in emissions]
+        if not tables:
+            raise TypeError("from_probabilities needs start, transitions and emissions")
+        model = cls(
+            states,
+            [table.shape[1] for table in tables],
+            state_labels=state_labels,
+            constraints=constraints,
+            generator=torch.Generator(),  # leaves the global one alone
+        )
+        given = Tables(start, transitions, torch.cat(tables, 1).T)
+        if not all(map(torch.equal, given, given.within(constraints))):
+            raise ValueError("a start or a transition that the constraints bar isn't 0")
+        model._take(given)
+        return model
+
+    @property
+    def constraints(self) -> Constraints | None:
+        return self._constraints
+
+    def extra_repr(self) -> str:
+        symbols = self.num_symbols if len(self.num_symbols) > 1 else self.num_symbols[0]
+        options = f", num_labels={self.num_labels}" * (self.num_labels != self.num_states)
+        options += f", constraints={self._constraints}" * (self._constraints is not None)
+        return f"num_states={self.num_states}, num_symbols={symbols}{options}"
+
+    @torch.no_grad()
+    def fit(
+        self,
+        sequences: Any,
+        labels: Any = None,
+        *,
+        smoothing: float = 0.1,
+        iterations: int = 100,
+        tolerance: float = 1e-6,
+    ) -> HMM:
+        """Counts if the labels settle every state; otherwise Baum-Welch, from the present model.
+
+        `smoothing` is added to every count. It stops once an iteration changes the objective by
+        less than `tolerance` times its size. `history` then has each iteration's objective.
+        """
+        smoothing = checked_amount("smoothing", smoothing)
+        iterations = checked_whole("iterations", iterations, 1)
+        tolerance = checked_amount("tolerance", tolerance)
+        evidence = self._evidence(sequences, labels, allow_new=False)
+        if evidence.batch.num_tokens == 0:
+            raise ValueError("the sequences have no tokens to learn from")
+        tables = Tables(self.start, self.transitions, self.emissions.T.contiguous())
+        if evidence.settles_states and self._constraints is not None:
+            even = evidence.chain(*map(torch.zeros_like, tables))
+            _require_paths(inference.log_partition(even), "correct its labels")
+        prior = Tables(*(table.new_tensor(smoothing).expand_as(table) for table in tables))
+        learning = BaumWelch(tables, self.num_symbols, evidence, prior, tolerance)
+        history: list[float] = []
+        while len(history) < iterations and not learning.converged:
+            history.append(learning.iterate())
+        totals = [block.sum(0) for block in learning.counts.emissions.split(self.num_symbols)]
+        self._take(learning.tables)
+        self.unseen.copy_((smoothing / torch.stack(totals, 1)).nan_to_num(0))
+        self.history = history
+        return self
+
+    def forward(self, sequences: Any, labels: Any = None) -> Tensor:
+        """The same as `log_probability`."""
+        return self.log_probability(sequences, labels)
+
+    def log_probability(self, sequences: Any, labels: Any = None) -> Tensor:
+        """[B]: of each sequence's symbols, together with its known labels."""
+        return inference.log_partition(self._chain(sequences, labels))
+
+    def state_marginals(self, sequences: Any, labels: Any = None) -> Tensor:
+        """[N, S]: each token's probability of each state, given the symbols and known labels."""
+        return inference.marginals(self._chain(sequences, labels))
+
+    def marginals(self, sequences: Any, labels: Any = None) -> Tensor:
+        """[N, labels]: `state_marginals`, summed over the states of each label."""
+        states = self.state_marginals(sequences, labels)
+        return summed_by_label(states, self.state_labels, self.num_labels)
+
+    def viterbi(self, sequences: Any, labels: Any = None) -> Paths:
+        """The likeliest states [N], and their joint log-probability with the symbols [B]."""
+        return inference.viterbi(self._chain(sequences, labels))
+
+    @torch.no_grad()
+    def decode(
+        self, sequences: Any, labels: Any = None, *, method: str = "viterbi"
+    ) -> list[list[int]]:
+        """The labels of the likeliest states, or with "posterior" each token's likeliest label."""
+        if method not in ("viterbi", "posterior"):
+            raise ValueError(f"method must be viterbi or posterior, got {method!r}")
+        chain = self._chain(sequences, labels)
+        mend = "fit with smoothing above 0"
+        if method == "viterbi":
+            states, scores = inference.viterbi(chain)
+            _require_paths(scores, mend)
+            found = self.state_labels[states]
+        else:
+            _require_paths(inference.log_partition(chain), mend)
+            beliefs = inference.marginals(chain)
+            found = summed_by_label(beliefs, self.state_labels, self.num_labels).argmax(1)
+        assert chain.offsets is not None
+        tags, bounds = found.tolist(), chain.offsets.tolist()
+        return [tags[begin:end] for begin, end in zip(bounds, bounds[1:], strict=False)]
+
+    @torch.no_grad()
+    def sample(
+        self, n: int, length: int, *, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The symbols [n, length], or [n, length, attributes], and their states [n, length]."""
+        n, length = checked_whole("n", n, 0), checked_whole("length", length, 0)
+        require_iteration(length, 0, self.num_states, self.start)
+        nothing_seen = self.start.new_zeros(1, length, self.num_states)
+        chain = Chain(nothing_seen, self.transitions.log(), self.start.log())
+        states = sampling.sample(constrained(chain, self._constraints), n, generator)[:, 0]
+        if (states < 0).any():
+            raise ValueError(f"the constraints allow no sequence of {length} tokens")
+        symbols = states.new_empty(n, length, len(self.num_symbols))
+        for state in states.unique().tolist():
+            chosen = states == state
+            draws = [
+                torch.multinomial(own, int(chosen.sum()), replacement=True, generator=generator)
+                for own in self.emissions[state].split(self.num_symbols)
+            ]
+            symbols[chosen] = torch.stack(draws, 1)
+        return symbols.squeeze(2), states
+
+    def _take(self, tables: Tables) -> None:
+        for own, new in zip((self.start, self.transitions, self.emissions.T), tables, strict=True):
+            own.copy_(new)
+
+    def _evidence(self, sequences: Any, labels: Any, allow_new: bool) -> Evidence:
+        if self.start.dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"an HMM must be float32 or float64, got {self.start.dtype}")
+        batch: SparseBatch = pack_symbols(sequences, self.num_symbols, allow_new)
+        require_iteration(batch.num_tokens, 0, self.num_states, self.start)
+        barred, device = None, self.start.device
+        if labels is not None:
+            tags = pack_labels(labels, batch, self.num_labels).to(device)
+            barred = barred_states(tags, self.state_labels)
+        return Evidence(batch.to(device), barred, self._constraints)
+
+    def _chain(self, sequences: Any, labels: Any) -> Chain:
+        evidence = self._evidence(sequences, labels, allow_new=True)
+        emissions = torch.cat([self.emissions.T, self.unseen.T]).log()
+        return evidence.chain(self.start.log(), self.transitions.log(), emissions)
+
+
+def _require_paths(log_probabilities: Tensor, mend: str) -> None:
+    if not (log_probabilities > -math.inf).all():
+        raise impossible(log_probabilities, mend)
+
+
+def _checked_sizes(given: Any) -> tuple[int, ...]:
+    listed = [given] if isinstance(given, Integral) or not isinstance(given, Iterable) else given
+    sizes = tuple(checked_whole("num_symbols", size, 1) for size in listed)
+    if not 0 < sum(sizes) + len(sizes) <= MAX_ATTRIBUTES:
+        raise ValueError(f"num_symbols must add up to between 1 and {MAX_ATTRIBUTES:,}")
+    return sizes
+
+
+def _checked_state_labels(given: Any, states: int) -> list[int]:
+    if given is None:
+        return list(range(states))
+    if not isinstance(given, Iterable):
+        raise TypeError(f"state_labels must list a label for each state, got {given!r}")
+    labels = [checked_whole("a state's label", label, 0, states - 1) for label in given]
+    if len(labels) != states:
+        raise ValueError(f"state_labels has {len(labels)} labels for {states} states")
+    if stateless := set(range(max(labels))) - set(labels):
+        raise ValueError(f"no state has the label {min(stateless)}; number the labels from 0")
+    return labels

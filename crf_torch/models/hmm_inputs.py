@@ -1,0 +1,123 @@
+"""What users give an HMM, checked and packed: symbols, labels and probabilities."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from crf_torch.chain.inputs import UNKNOWN_TAG
+from crf_torch.data.batch import SparseBatch
+
+_MISSING = -1
+_SUM_TOLERANCE = 1e-4  # rounded figures and float32 pass
+
+
+def pack_symbols(sequences: Any, sizes: Sequence[int], allow_new: bool) -> SparseBatch:
+    """Each attribute's symbols follow those of the one before.
+
+    With `allow_new`, a symbol past attribute d's last is the number sum(sizes) + d.
+    """
+    symbols, offsets = _joined(sequences, "symbols", len(sizes))
+    limits = np.array(sizes)
+    is_new = symbols >= limits
+    if len(bad := np.argwhere((symbols < _MISSING) | (is_new & (not allow_new)))):
+        token, attribute = bad[0]
+        whose = f" of attribute {attribute}" * (len(sizes) > 1)
+        raise ValueError(
+            f"{_place(offsets, token)}: the symbol {symbols[token, attribute]}{whose} is outside 0 "
+            f"to {sizes[attribute] - 1}; raise num_symbols, or write -1 for a missing one"
+        )
+    numbers = symbols + (limits.cumsum() - limits)
+    if is_new.any():
+        numbers = np.where(is_new, limits.sum() + np.arange(len(sizes)), numbers)
+    is_there = symbols != _MISSING
+    token_offsets = np.append(0, is_there.sum(1).cumsum())
+    arrays = numbers[is_there].astype(np.int32), token_offsets, offsets
+    return SparseBatch(*map(torch.from_numpy, arrays))
+
+
+def pack_labels(labels: Any, batch: SparseBatch, count: int) -> Tensor:
+    """int64 [N], with -1 for None."""
+    joined, offsets = _joined(labels, "labels", 1)
+    lengths, expected = np.diff(offsets), batch.sequence_offsets.diff().numpy()
+    if len(lengths) != len(expected):
+        raise ValueError(f"got labels for {len(lengths)} sequences, not {len(expected)}")
+    for b in np.flatnonzero(lengths != expected)[:1]:
+        raise ValueError(f"sequence {b} has {expected[b]} tokens but {lengths[b]} labels")
+    tags = joined[:, 0]
+    for token in np.flatnonzero((tags < UNKNOWN_TAG) | (tags >= count))[:1]:
+        raise ValueError(
+            f"{_place(offsets, token)}: the label {tags[token]} is outside 0 to {count - 1}; "
+            "write -1 or None for an unknown one"
+        )
+    return torch.from_numpy(tags)
+
+
+def checked_distributions(name: str, given: Any, shape: tuple[int | None, ...]) -> Tensor:
+    """As float64 on the CPU. The last dimension sums to 1; None in `shape` is any size."""
+    try:
+        table = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach().clone()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be an array of probabilities ({error})") from None
+    fits = table.ndim == len(shape) and all(
+        size > 0 and wanted in (None, size) for size, wanted in zip(table.shape, shape, strict=True)
+    )
+    if not fits:
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(table.shape)}")
+    if not (table >= 0).all():
+        raise ValueError(f"{name} must hold probabilities, got {table[~(table >= 0)][0]:g}")
+    sums = table.sum(-1).view(-1)
+    for row in ((sums - 1).abs() > _SUM_TOLERANCE).nonzero()[:1, 0].tolist():
+        what = name if table.ndim == 1 else f"row {row} of {name}"
+        raise ValueError(f"{what} sums to {sums[row]:g}, not to 1")
+    return table / table.sum(-1, keepdim=True)
+
+
+def _joined(sequences: Any, name: str, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """[N, width], and the sequences' offsets."""
+    if isinstance(sequences, Tensor):
+        sequences = sequences.detach().cpu().numpy()
+    if isinstance(sequences, str | bytes) or not isinstance(sequences, Iterable):
+        raise TypeError(f"expected a list of sequences of {name}, got {type(sequences).__name__}")
+    rows = [_rows(sequence, b, name, width) for b, sequence in enumerate(sequences)]
+    offsets = np.fromiter(accumulate(map(len, rows), initial=0), np.int64, len(rows) + 1)
+    return np.concatenate([np.empty((0, width), np.int64), *rows], dtype=np.int64), offsets
+
+
+def _rows(sequence: Any, number: int, name: str, width: int) -> NDArray[Any]:
+    try:
+        array = np.asarray(sequence.cpu() if isinstance(sequence, Tensor) else sequence)
+    except ValueError:
+        raise ValueError(
+            f"sequence {number}: its tokens differ in their number of {name}"
+        ) from None
+    if array.dtype == object:
+        array = np.array(np.where(np.equal(array, None), _MISSING, array).tolist())  # type: ignore[call-overload]
+    if array.ndim == 0:
+        raise TypeError(
+            f"sequence {number} is {sequence!r:.40}, and no list of {name}; "
+            "put a single sequence in a list of its own"
+        )
+    if array.size and array.dtype.kind not in "iub":
+        raise TypeError(
+            f"sequence {number}: {name} must be integers, got {array.flat[0].__repr__():.40}; "
+            'number them from 0, or use Tagger(model="hmm") for text'
+        )
+    if len(array) and array.shape[1:] != (width,) and not (array.ndim == width == 1):
+        raise ValueError(
+            f"sequence {number}: {name} must have shape [tokens{f', {width}' * (width > 1)}], "
+            f"got {list(array.shape)}"
+        )
+    return array.reshape(len(array), width).astype(np.int64, copy=False)
+
+
+def _place(offsets: NDArray[np.int64], token: int) -> str:
+    sequence = int(np.searchsorted(offsets, token, side="right")) - 1
+    return f"sequence {sequence}, token {token - offsets[sequence]}"

@@ -1,0 +1,130 @@
+"""A maximum-entropy Markov model: a sparse chain whose scores are normalised row by row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain import inference
+from crf_torch.chain.inputs import Chain
+from crf_torch.data.batch import SparseBatch, checked_labels
+from crf_torch.models.arguments import checked_amount, checked_whole
+from crf_torch.models.classifier import Classifier
+from crf_torch.models.scaling import IterativeScaling
+from crf_torch.models.sparse_crf import SparseCRF
+from crf_torch.sparse.observed import previous_tags
+
+_SCORES_AT_ONCE = 2**18
+
+
+class MEMM(SparseCRF):
+    """A token's label is a softmax of its scores, given the label before it; so log Z is 0.
+
+    The weights, the options and the methods are those of `SparseCRF`, without constraints. With
+    `edges`, each previous label has its own weights for those attributes; without, it has only its
+    row of `transitions`. A first token's softmax takes the state weights alone.
+    """
+
+    def __init__(
+        self,
+        num_attributes: int,
+        num_labels: int,
+        *,
+        sparse: bool = False,
+        transitions: bool = True,
+        edges: bool | Iterable[int] | Tensor = True,
+        observed: tuple[SparseBatch, Tensor] | None = None,
+        init_weight: float = 0.0,
+    ) -> None:
+        super().__init__(
+            num_attributes,
+            num_labels,
+            sparse=sparse,
+            transitions=transitions,
+            edges=edges,
+            observed=observed,
+            init_weight=init_weight,
+        )
+
+    @torch.no_grad()
+    def fit(
+        self,
+        batch: SparseBatch,
+        labels: Tensor,
+        *,
+        l2: float = 0.0,
+        iterations: int = 1000,
+        tolerance: float = 1e-6,
+    ) -> MEMM:
+        """Generalised iterative scaling of the summed loss + l2 * |w|^2, from the present weights.
+
+        It stops once an iteration lowers that by less than `tolerance` times its size. `history`
+        then has its value before each iteration. Any optimizer can minimise `loss` instead.
+        """
+        l2, tolerance = checked_amount("l2", l2), checked_amount("tolerance", tolerance)
+        iterations = checked_whole("iterations", iterations, 1)
+        self._check(batch)
+        classifier, labels = Classifier(self), checked_labels(batch, labels)
+        local = classifier.model
+        scaling = IterativeScaling(
+            classifier.batch(batch, labels), labels, local.weight, local._pattern, l2, tolerance
+        )
+        history: list[float] = []
+        while len(history) < iterations and not scaling.converged:
+            history.append(scaling.iterate())
+        local.weight.copy_(scaling.weight)
+        classifier.store()
+        self.history = history
+        return self
+
+    def _set_up(self, *arguments: Any) -> None:
+        super()._set_up(*arguments)
+        if self.constraints is not None:
+            raise ValueError("an MEMM takes no constraints; pass `allowed` to its methods instead")
+        self.history = []
+
+    def _likelihood(
+        self, batch: SparseBatch, labels: Tensor, reduction: str, negate: bool
+    ) -> Tensor:
+        """Given the labels before them, tokens are independent: a chain with no transitions."""
+        scores, labels = super()._chain(batch), checked_labels(batch, labels)
+        (previous,) = previous_tags(batch, labels, self.num_labels)
+        rows = previous.clamp(min=0)
+        if scores.transitions.ndim == 2:
+            entering = scores.transitions[rows]
+        else:
+            entering = scores.transitions[torch.arange(len(rows), device=rows.device), rows]
+        logits = scores.emissions + entering.where(previous[:, None] >= 0, 0)
+        free = logits.new_zeros(self.num_labels, self.num_labels)
+        chain = Chain(logits, free, offsets=batch.sequence_offsets)
+        return inference.log_likelihood(chain, labels, reduction, negate=negate)
+
+    def _chain(self, batch: SparseBatch, allowed: Tensor | None = None) -> Chain:
+        chain = super()._chain(batch)
+        emissions = chain.emissions - normalisers(chain)
+        if allowed is not None:
+            self._check(batch, allowed)
+            emissions = emissions.where(allowed, -math.inf)
+        return chain._replace(emissions=emissions)
+
+
+def normalisers(chain: Chain) -> Tensor:
+    """[N, K]: for each label of a token, log Z of the next token's softmax after that label.
+
+    A first token adds its own. Taken from the emissions, they normalise every row with no need of
+    a tensor [N, K, K].
+    """
+    emissions, transitions, offsets = chain.emissions, chain.transitions, chain.offsets
+    assert offsets is not None
+    tokens, labels = emissions.shape
+    size = max(1, _SCORES_AT_ONCE // labels**2)
+    parts = zip(emissions.split(size), transitions.expand(tokens, -1, -1).split(size), strict=True)
+    after = torch.cat([(pairs + states[:, None]).logsumexp(2) for states, pairs in parts])
+    is_first = emissions.new_zeros(tokens + 1, 1, dtype=torch.bool).index_fill_(0, offsets, True)
+    own = emissions.logsumexp(1, keepdim=True).where(is_first[:-1], 0)
+    totals = own + after.roll(-1, 0).where(~is_first[1:], 0)
+    return totals.where(~totals.isneginf(), 0)  # a label that nothing may follow stays a dead end
