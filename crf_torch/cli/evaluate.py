@@ -16,6 +16,7 @@ from crf_torch.cli.options import (
     json_option,
     refuse_inference,
     threads_option,
+    unknown_label_option,
 )
 from crf_torch.cli.program import start_torch, write_result
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     help="BIO, IOB1, BIOES, BILOU or BMES; by default it is told from the labels.",
 )
 @click.option("--confusion", is_flag=True, help="Add a table of true against predicted labels.")
+@unknown_label_option("Leave out the tokens that have this label; the model's marker by default.")
 @inference_options(is_training=False)
 @format_option
 @encoding_option
@@ -43,6 +45,7 @@ if TYPE_CHECKING:
 def evaluate(
     paths: tuple[str, ...],
     confusion: bool,
+    unknown_label: str | None,
     format: str | None,
     encoding: str,
     device: str,
@@ -64,11 +67,13 @@ def evaluate(
         raise click.UsageError(f"Got {len(paths)} files, but it takes MODEL and one FILE.")
     inference = {name: options.pop(name) for name in INFERENCE_NAMES}
     if len(paths) == 2:
-        pipeline = load_for(paths[0], format, device, threads, **inference)
+        pipeline = load_for(
+            paths[0], format, device, threads, unknown_label=unknown_label, **inference
+        )
         scores = pipeline.evaluate(pipeline.read(paths[1], encoding, labelled=True), **options)
     else:
         refuse_inference(inference, "MODEL")
-        scores = _score_file(paths[0], format, encoding, options)
+        scores = _score_file(paths[0], format, encoding, options | {"unknown": unknown_label})
     from crf_torch.tagger.confusion import confusion_text
 
     if as_json:

@@ -17,14 +17,14 @@ _ALSO_READS = {"conllu": "columns", "attributes": "crfsuite", "crfsuite": "attri
 
 
 def load_for(
-    model: str, format: str | None, device: str, threads: int | None, **inference: Any
+    model: str, format: str | None, device: str, threads: int | None, **changes: Any
 ) -> "Pipeline":
-    """The model, set to read `format`, and with any options of `inference` that aren't None."""
+    """The model, set to read `format`, and with any `changes` of options that aren't None."""
     start_torch(threads)
     from crf_torch.tagger.checks import usable_device
     from crf_torch.tagger.model_file import load_model
 
-    pipeline = load_model(model, usable_device(device)).changed(**inference)
+    pipeline = load_model(model, usable_device(device)).changed(**changes)
     known = pipeline.options.format
     if format is None or format == known:
         return pipeline

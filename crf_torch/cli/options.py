@@ -23,6 +23,33 @@ json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as a JSON object."
 )
 
+
+def _state_counts(_: click.Context, __: Any, given: tuple[str, ...]) -> int | dict[str, int] | None:
+    counts: dict[str, int] = {}
+    for each in given:
+        label, has_label, count = each.rpartition("=")
+        if not count.isdecimal() or (has_label and not label):
+            raise click.BadParameter(f"{each!r} is neither N nor LABEL=N.")
+        if label in counts or (len(given) > 1 and not label):
+            raise click.BadParameter("give one N for all labels, or LABEL=N once for a label.")
+        counts[label] = int(count)
+    return counts.get("", counts or None)
+
+
+states_option = click.option(
+    "--states",
+    multiple=True,
+    callback=_state_counts,
+    metavar="N|LABEL=N",
+    help="An HMM's states for each label, or in all if there are no labels. "
+    "LABEL=N can be repeated, and leaves other labels one.",
+)
+
+
+def unknown_label_option(help: str) -> Any:
+    return click.option("--unknown-label", metavar="MARKER", help=help)
+
+
 INFERENCE_NAMES = ("inference", "decode", "bp_iterations", "bp_damping", "bp_tolerance")
 
 

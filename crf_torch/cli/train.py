@@ -13,7 +13,9 @@ from crf_torch.cli.options import (
     encoding_option,
     inference_options,
     json_option,
+    states_option,
     threads_option,
+    unknown_label_option,
 )
 from crf_torch.cli.program import say, start_torch, write_result
 
@@ -42,6 +44,9 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
 @click.option(
     "--dev", type=INPUT, metavar="FILE", help="Score each epoch on this file; keep the best."
 )
+@_choice("--model", "crf hmm memm", "The kind of model; crf by default.")
+@states_option
+@unknown_label_option("What the files have in place of a label that isn't known, such as '?'.")
 @_choice(
     "--format",
     "columns conllu attributes crfsuite",
@@ -60,7 +65,8 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
     "--template",
     type=INPUT,
     metavar="FILE|PRESET",
-    help="A CRF++ template, or a preset: default, entities, conll2000, conll2000-edges, jnlpba.",
+    help="A CRF++ template, or a preset: default, entities, conll2000, conll2000-edges, jnlpba, "
+    "hmm, memm.",
 )
 @_choice("--weights", "all observed", "Which combinations of attribute and label get a weight.")
 @click.option("--edges", is_flag=True, default=None, help="Without a template: add edge weights.")
@@ -75,9 +81,13 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
 @_count("--min-frequency", "Drop attributes that occur fewer times.")
 @_amount("--init-weight", "Every new weight's first value; 0 by default.")
 @click.option("--init", type=INPUT, metavar="MODEL", help="Continue from this saved model.")
-@_choice("--optimizer", "sgd smd lbfgs ap pa", "sgd by default; lbfgs with --l1.")
+@_choice(
+    "--optimizer",
+    "sgd smd lbfgs ap pa gis em",
+    "sgd by default; lbfgs with --l1. gis is for an MEMM, and em is an HMM's only one.",
+)
 @_choice("--schedule", "linear constant inverse", "How the learning rate falls.")
-@_count("--epochs", "Passes over the data; without it, lbfgs runs until it converges.")
+@_count("--epochs", "Passes over the data; without it, lbfgs, gis and em run to convergence.")
 @_count("--batch-size", "Sequences in each step.")
 @_amount("--lr", "The first learning rate.")
 @_switch("damping", "Lower the rates of frequent attributes.")
@@ -89,7 +99,10 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
 @_switch("averaging", "Save the mean of pa's weights over all steps; on by default.")
 @_amount("--l1", "Factor on the sum of the weights' sizes in the objective.")
 @_amount("--l2", "Factor on the sum of their squares.")
-@click.option("--seed", type=int, metavar="N", help="For the order of the sequences.")
+@_amount("--smoothing", "What an HMM adds to every count; 0.1 by default.")
+@click.option(
+    "--seed", type=int, metavar="N", help="For the order of the sequences, or an HMM's start."
+)
 @click.option("--resume", is_flag=True, help="Continue a stopped run from MODEL.checkpoint.")
 @click.option(
     "--save-every",

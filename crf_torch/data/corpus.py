@@ -103,6 +103,7 @@ class Corpus:
     is_continuation: bool = False  # of a stream, after its first chunk
     weights: NDArray[np.float32] | None = None  # [sequences], for training; without them, each is 1
     widths: NDArray[np.int64] | None = None  # [sequences]: they are grids, listed row by row
+    unknown: str | None = None  # stands in the labels' column where a label isn't known
 
     @property
     def tokens(self) -> int:
@@ -114,6 +115,24 @@ class Corpus:
 
     def sequence_weights(self) -> torch.Tensor | None:
         return None if self.weights is None else torch.from_numpy(self.weights)
+
+    def known_labels(self) -> Column:
+        """The last column, with its values in order. An unknown label is none, and is number -1."""
+        values, numbers = self.columns[-1].map(str.__str__).sorted()  # str, not NumPy's subclass
+        if self.unknown not in values:
+            return Column(values, numbers)
+        marker = values.index(self.unknown)
+        numbers = np.where(numbers == marker, -1, numbers - (numbers > marker)).astype(np.int32)
+        return Column(values[:marker] + values[marker + 1 :], numbers)
+
+    def is_labelled(self) -> NDArray[np.bool_]:
+        """[tokens]: whether the label is known."""
+        values, numbers = self.columns[-1]
+        return numbers != (values.index(self.unknown) if self.unknown in values else -1)
+
+    def count_by_sequence(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """How many of the chosen tokens each sequence has."""
+        return np.diff(np.searchsorted(np.flatnonzero(chosen), self.sequence_offsets))
 
     def locate(self, token: int) -> str:
         """Where a token is, in words that can start a message."""

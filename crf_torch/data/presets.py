@@ -122,6 +122,23 @@ def _entities(columns: int, words: Collection[int]) -> Lines:
     return Lines(rules, _read("0|shape", [(-1,), (0,)]))
 
 
+def _hmm(columns: int, words: Collection[int]) -> Lines:
+    # The model takes the lines for independent, so each should say something that no other does.
+    rules = _read('0|match("")', [(-20,), (20,)])
+    for column in range(columns):
+        if column in words:
+            bare = f"{column}|strip|lower"
+            rules += [f"%x[0,{column}|lower]", f"%x[0,{column}|shape]"]
+            rules += [f"%x[0,{bare}|suffix(4)]", f"%x[1,{bare}]"]
+        else:
+            rules += [f"%x[0,{column}]", f"%x[1,{column}]"]
+    return Lines(rules)
+
+
+def _memm(columns: int, words: Collection[int]) -> Lines:
+    return Lines(_default(columns, words).states, _read("0|shape", [(-1,), (0,)]))
+
+
 def _default_on_grids(columns: int) -> Lines:
     window = product(range(columns), (-1, 0, 1), (-1, 0, 1))
     return Lines([f"%x[{down},{across},{column}]" for column, down, across in window])
@@ -133,7 +150,14 @@ PRESETS = {
     "conll2000": _conll2000,
     "conll2000-edges": _conll2000_edges,
     "jnlpba": _jnlpba,
+    "hmm": _hmm,
+    "memm": _memm,
 }
+
+
+def suited_to(model: str, template: FilePath) -> FilePath:
+    """For an HMM or an MEMM, the default is the preset of its name."""
+    return model if template == "default" and model in PRESETS else template
 
 
 def word_columns(columns: Sequence[Column]) -> list[int]:

@@ -11,6 +11,7 @@ import torch
 from crf_torch.data.files import FilePath
 from crf_torch.interop import read_crfsuite_model
 from crf_torch.interop.crfsuite import MAGIC
+from crf_torch.tagger.kinds import KINDS
 from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.output import check_folder, check_output
 from crf_torch.tagger.pipeline import Pipeline
@@ -25,6 +26,7 @@ def read_model(path: FilePath) -> Pipeline:
     pipeline = load_model(path, _CPU)
     options = pipeline.options
     obstacles = {
+        f"is {KINDS[options.model]}, and the estimator a CRF": options.model != "crf",
         "makes its features from a template, and takes no feature dicts": options.has_template,
         "is a model of grids, and the estimator has only chains": options.is_grid,
         "has untied weights, and the estimator has only tied ones": options.untied,

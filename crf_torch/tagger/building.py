@@ -13,11 +13,12 @@ from crf_torch.data.dictionary import Dictionary
 from crf_torch.data.expansion import collect_attributes
 from crf_torch.data.files import FilePath
 from crf_torch.data.placing import collect_placed
-from crf_torch.data.presets import resolve_template, word_columns
+from crf_torch.data.presets import resolve_template, suited_to, word_columns
 from crf_torch.data.template import Template
 from crf_torch.memory import require_memory
 from crf_torch.models import SparseCRF
 from crf_torch.models.grid_crf import SparseGridCRF
+from crf_torch.models.memm import MEMM
 from crf_torch.sparse.pattern import Pattern, observed_transitions
 from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.options import ModelOptions
@@ -47,9 +48,7 @@ def build_pipeline(
         batch, tags, dictionary, len(labels), rules, options, device
     )
     constraints = constraints_of(labels, options.constraints)
-    crf = make_model(
-        len(dictionary), pattern, transition_mask, constraints, options.init_weight, device
-    )
+    crf = make_model(len(dictionary), pattern, transition_mask, constraints, options, device)
     pipeline = Pipeline(rules, len(corpus.columns) - 1, dictionary, labels, crf, options=options)
     return pipeline, batch, tags
 
@@ -73,7 +72,8 @@ def choose_template(
             )
         return None
     inputs = corpus.columns[:-1]
-    rules = resolve_template(template, len(inputs), words or word_columns(inputs), options.is_grid)
+    template, words = suited_to(options.model, template), words or word_columns(inputs)
+    rules = resolve_template(template, len(inputs), words, options.is_grid)
     rules.require_graph(options.is_grid)
     rules.require_columns(len(inputs), corpus.name)
     return rules
@@ -119,8 +119,8 @@ def keep_attributes(
 
 
 def number_labels(corpus: Corpus) -> tuple[list[str], Tensor]:
-    """The labels in order, and each token's as int64."""
-    labels, tags = corpus.columns[-1].map(str.__str__).sorted()  # as str, not NumPy's subclass
+    """The labels in order, and each token's as int64, or -1 if it is unknown."""
+    labels, tags = corpus.known_labels()
     return labels, torch.from_numpy(tags).long()
 
 
@@ -168,18 +168,19 @@ def make_model(
     pattern: Pattern | None,
     transition_mask: Tensor,
     constraints: Constraints | None,
-    init_weight: float,
+    options: ModelOptions,
     device: torch.device,
 ) -> SparseCRF:
-    """A float32 model in which every weight that exists is `init_weight`."""
+    """A float32 model in which every weight that exists is the options' `init_weight`."""
     crf: SparseCRF
+    kind, init_weight = MEMM if options.model == "memm" else SparseCRF, options.init_weight
     if transition_mask.dim() == 3:
         crf = SparseGridCRF(attributes, pattern, transition_mask)
     elif pattern is None:
         labels, learns = len(transition_mask), bool(transition_mask.any())
-        crf = SparseCRF(attributes, labels, transitions=learns, constraints=constraints)
+        crf = kind._from_table(attributes, labels, transitions=learns, constraints=constraints)
     else:
-        crf = SparseCRF._from_pattern(pattern, transition_mask, constraints=constraints)
+        crf = kind._from_pattern(pattern, transition_mask, constraints=constraints)
     crf.to(device, torch.float32)
     if init_weight:
         with torch.no_grad():

@@ -9,9 +9,12 @@ from crf_torch.chain.inputs import MAX_LABELS
 from crf_torch.data.columns import NO_COMMAS
 from crf_torch.data.corpus import Bags, Corpus
 from crf_torch.memory import format_bytes
-from crf_torch.tagger.layout import check_training_layout, starts_a_file
+from crf_torch.tagger.layout import check_training_layout, share, starts_a_file
 from crf_torch.tagger.schemes import check_scheme
 from crf_torch.tagger.scoring import stray_labels
+
+USUAL_MARKER = "?"
+_MANY_MARKERS = 0.05  # of the tokens: more than question marks under a tag of their own
 
 
 def usable_device(name: torch.device | str) -> torch.device:
@@ -29,7 +32,9 @@ def usable_device(name: torch.device | str) -> torch.device:
     return device
 
 
-def check_training_data(corpus: Corpus, scheme: str | None = None) -> None:
+def check_training_data(
+    corpus: Corpus, scheme: str | None = None, needs_labels: bool = True
+) -> None:
     if corpus.tokens == 0:
         raise ValueError(f"{corpus.name} has no tokens to train on")
     if corpus.bags is not None:
@@ -42,12 +47,23 @@ def check_training_data(corpus: Corpus, scheme: str | None = None) -> None:
             f"{corpus.locate(0)}: {corpus.counted_columns()}, but training needs a token and a "
             f"label; {mend}"
         )
+    labels = corpus.known_labels().values
+    if needs_labels and not labels:
+        raise ValueError(
+            f"{corpus.name}: every label is unknown; label some tokens, as `crf-torch annotate` "
+            "helps to, or find classes without labels, with --model hmm --states N"
+        )
     _check_label_count(corpus)
     if starts_a_file(corpus):
         check_training_layout(corpus)
     check_scheme(corpus, scheme)
-    labels = corpus.columns[-1].values
-    if corpus.widths is None and (strays := stray_labels(labels)):
+    if USUAL_MARKER in labels and share(corpus.columns[-1], USUAL_MARKER.__eq__) > _MANY_MARKERS:
+        warnings.warn(
+            f"{corpus.name}: {USUAL_MARKER} is learnt as a label; if it means that the label is "
+            f"unknown, pass --unknown-label '{USUAL_MARKER}'",
+            stacklevel=2,
+        )
+    elif corpus.widths is None and (strays := stray_labels(labels)):
         _warn_of_label(corpus, strays[0], "is neither O nor a chunk label like the others")
     known = set(labels)
     if twins := [label for label in labels if label != label.strip() in known]:

@@ -9,6 +9,7 @@ from crf_torch.chain import inference
 from crf_torch.data.batch import SparseBatch
 from crf_torch.models import SparseCRF
 from crf_torch.models.tally import Tally
+from crf_torch.tagger.hidden_states import HiddenStates
 from crf_torch.tagger.options import ModelOptions
 
 
@@ -41,6 +42,30 @@ def decode(
         decoded = decoded._replace(marginals=graphs.marginals, log_probabilities=logs)
     tally.add(graphs.converged)
     return decoded
+
+
+@torch.no_grad()
+def decode_states(
+    crf: SparseCRF,
+    batch: SparseBatch,
+    states: HiddenStates,
+    options: ModelOptions,
+    with_probabilities: bool = False,
+) -> Decoded:
+    """For an HMM. A label's probability, and a labelling's, is summed over their states."""
+    marginals = None
+    if with_probabilities or options.decode == "max-belief":
+        marginals = states.by_label(crf.marginals(batch))
+    if marginals is not None and options.decode == "max-belief":
+        decoded = _largest(marginals)
+    else:
+        path, scores = crf.viterbi(batch)
+        decoded = Decoded(states.labels_of(path), scores, marginals)
+    if not with_probabilities:
+        return decoded
+    allowed = ~states.barred(decoded.tags, batch.sequence_offsets)
+    logs = crf.partial_log_likelihood(batch, allowed, "none")
+    return decoded._replace(log_probabilities=logs.double())
 
 
 def _on_chains(

@@ -18,6 +18,7 @@ from crf_torch.data.corpus import Corpus
 from crf_torch.data.grid_batch import by_direction, widths_of
 from crf_torch.data.neighbours import predecessors
 from crf_torch.models import SparseCRF
+from crf_torch.models.memm import MEMM, normalisers
 from crf_torch.tagger.building import collect
 from crf_torch.tagger.doubts import noting_doubts
 from crf_torch.tagger.inspection import Report, string_at
@@ -43,7 +44,7 @@ def explain_line(pipeline: Pipeline, corpus: Corpus, line: int) -> Report:
     assert decoded.marginals is not None
     probabilities, tags = decoded.marginals[at].tolist(), decoded.tags.numpy()
     if sequence.widths is None:
-        paths = _best_paths(pipeline.crf, batch, at, max(int(tags[at]), 0), own)
+        paths = _best_paths(pipeline, batch, at, max(int(tags[at]), 0), own)
         context = list(range(max(at - _CONTEXT, 0), min(at + _CONTEXT + 1, sequence.tokens)))
     else:
         paths = _relabellings(tags, at, probabilities, own)
@@ -56,6 +57,7 @@ def explain_line(pipeline: Pipeline, corpus: Corpus, line: int) -> Report:
         )
     terms = _terms(pipeline, batch, paths, at)
     totals = np.sum([term["scores"] for term in terms] or [np.zeros(len(paths))], axis=0).tolist()
+    paths = pipeline.state_labels[paths]
     return {
         "line": line,
         "token": _name(sequence, at),
@@ -114,7 +116,8 @@ def _file_labels(pipeline: Pipeline, sequence: Corpus) -> list[str | None]:
     cells, known = sequence.columns[-1].cells(), set(pipeline.labels)
     # An unknown first cell is an attribute, and an unknown last one may be a further column.
     may_be_new = pipeline.template is not None and not pipeline.more_columns
-    return [c if c in known or (may_be_new and c != UNKNOWN_LABEL) else None for c in cells]
+    markers = (UNKNOWN_LABEL, sequence.unknown)
+    return [c if c in known or (may_be_new and c not in markers) else None for c in cells]
 
 
 def _name(sequence: Corpus, token: int) -> str:
@@ -128,16 +131,17 @@ def _name(sequence: Corpus, token: int) -> str:
 
 
 def _best_paths(
-    crf: SparseCRF, batch: SparseBatch, at: int, predicted: int, own: int | None
+    pipeline: Pipeline, batch: SparseBatch, at: int, predicted: int, own: int | None
 ) -> NDArray[np.int64] | None:
-    """[candidates, tokens]: with the predicted label, with any other, and with the file's."""
-    best = _best_path(crf, batch, at, [predicted])
+    """States [candidates, tokens]: with the predicted label, any other, and the file's."""
+    crf, labels = pipeline.crf, pipeline.state_labels
+    best = _best_path(crf, batch, at, labels == predicted)
     if best is None:
         return None
-    runner_up = _best_path(crf, batch, at, [n for n in range(crf.num_labels) if n != predicted])
+    runner_up = _best_path(crf, batch, at, labels != predicted)
     found = [best] if runner_up is None else [best, runner_up]
-    if own is not None and all(path[at] != own for path in found):
-        forced = _best_path(crf, batch, at, [own])
+    if own is not None and all(labels[path[at]] != own for path in found):
+        forced = _best_path(crf, batch, at, labels == own)
         found += [] if forced is None else [forced]
     return np.stack(found)
 
@@ -172,12 +176,11 @@ def _edges(batch: SparseBatch, at: int) -> list[_Edge]:
 
 
 def _best_path(
-    crf: SparseCRF, batch: SparseBatch, at: int, labels: list[int]
+    crf: SparseCRF, batch: SparseBatch, at: int, states: NDArray[np.bool_]
 ) -> NDArray[np.int64] | None:
-    """Among those with one of these labels at that token."""
+    """Among those with one of these states at that token."""
     allowed = torch.ones(batch.num_tokens, crf.num_labels, dtype=torch.bool)
-    allowed[at] = False
-    allowed[at, list(labels)] = True
+    allowed[at] = torch.from_numpy(states)
     tags, scores = crf.viterbi(batch, allowed=allowed)
     return tags.numpy() if scores.isfinite().all() else None
 
@@ -216,6 +219,10 @@ def _terms(
         states = scores.of_attributes(tokens, on_edges=False).scores
         edges = scores.of_attributes(entered, on_edges=True).scores
         add("other tokens", np.concatenate([states, edges, scores.of_transitions(entered)]).sum(0))
+    if isinstance(crf, MEMM):
+        tokens = np.append(np.flatnonzero(differs), at)
+        logs = normalisers(SparseCRF._chain(crf, batch)).double().numpy()
+        add("normalisers", -logs[tokens, paths[:, tokens]].sum(1))
     return terms
 
 

@@ -13,10 +13,14 @@ from crf_torch.tagger.checkpoint_file import Checkpoint, checksum
 from crf_torch.tagger.checkpoints import Checkpoints
 from crf_torch.tagger.doubts import Doubts, warn_of_training
 from crf_torch.tagger.history import EpochRecord, progress_display, record_from_dict
+from crf_torch.tagger.hmm_run import HmmRun
 from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.sharding import build_shard, own_sequences
+from crf_torch.training.engine import Weights
+from crf_torch.training.memm_run import MemmRun
 from crf_torch.training.outcome import check_useful, objective
 from crf_torch.training.run import Run
+from crf_torch.training.settings import FULL_BATCH_OPTIMIZERS, Settings
 from crf_torch.training.workers import ALONE, Workers
 
 
@@ -44,6 +48,7 @@ class Fitting:
         if checkpoint is not None or workers.count > 1:
             inputs = _describe_inputs(corpus, recipe)
             workers.require_same(inputs | recipe.settings.given())
+        corpus = recipe.useful_part(corpus)
         self._factors = corpus.sequence_weights()  # on each sequence's loss
         if workers.count > 1:
             pipeline, self._batch, self._tags = build_shard(corpus, recipe, workers)
@@ -61,12 +66,12 @@ class Fitting:
                 self._scorer = pipeline.scorer(dev)
                 self._dev = list(map(pipeline.index, pipeline.parts(dev)))
         settings = replace(recipe.settings, device=recipe.device)
-        data = pipeline.crf, self._batch, self._tags
+        self._weights = Weights(pipeline.crf.weight.detach(), pipeline.crf.transitions.detach())
         self._terms: dict[str, Any] = {
             "sequence_weights": self._factors,
             "propagation": pipeline.options.propagation,
         }
-        self._run = Run(*data, settings, workers, dev is not None, **self._terms)
+        self._run = self._new_run(settings, keeps_best=dev is not None)
         self.checkpoints = None
         if checkpoint is not None and workers.is_first:
             identity = inputs | self._describe_run() | {"the dev data": dev and dev.digest()}
@@ -90,8 +95,8 @@ class Fitting:
             run.store()
             best = {name: weights.cpu() for name, weights in self._best_weights.items()}
             for name, weights in self._workers.from_first(best).items():
-                getattr(run.weights, name).copy_(weights)
-            if run.plan.optimizer != "lbfgs":
+                getattr(self._weights, name).copy_(weights)
+            if run.plan.optimizer not in FULL_BATCH_OPTIMIZERS:
                 data = crf, self._batch, self._tags
                 check_useful(*data, run.plan, self._workers, **self._terms)
         except FloatingPointError:
@@ -106,8 +111,18 @@ class Fitting:
 
     def objective(self) -> float:
         """Of the pipeline's weights. Every worker must ask."""
+        if self.pipeline.states is not None:
+            return (self.best or self.history[-1]).loss
         plan, data = self._run.plan, (self.pipeline.crf, self._batch, self._tags)
         return objective(*data, plan.l2, plan.l1, self._workers, **self._terms)
+
+    def _new_run(self, settings: Settings, keeps_best: bool) -> Run | HmmRun:
+        pipeline = self.pipeline
+        if pipeline.states is not None:
+            return HmmRun(pipeline, self._batch, self._tags, settings, self._factors)
+        kind = MemmRun if pipeline.options.model == "memm" else Run
+        data = pipeline.crf, self._batch, self._tags
+        return kind(*data, settings, self._workers, keeps_best, **self._terms)
 
     def _start(self, resume: bool) -> None:
         saved = None
@@ -139,7 +154,9 @@ class Fitting:
             if scores and (not best or scores.f1 >= best.f1):  # of equals, the one trained longest
                 self.best, self._dev_doubts = self.history[-1], doubts
                 self._best_weights.clear()  # before the next copy is made
-                self._best_weights = {name: w.clone() for name, w in run.weights._asdict().items()}
+                self._best_weights = {
+                    name: w.clone() for name, w in self._weights._asdict().items()
+                }
             if self.checkpoints and not run.finished:
                 self.checkpoints.save_if_due(epoch.number, epoch.total, self._snapshot)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from crf_torch.chain.constraints import Constraints
-from crf_torch.chain.inputs import MAX_LABELS
+from crf_torch.chain.inputs import MAX_LABELS, UNKNOWN_TAG
 from crf_torch.data.attributes import renumber
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.corpus import Corpus
@@ -186,7 +186,7 @@ class GrowingModel:
         pattern, weights = self._store.read(rows, len(self.labels))
         mask = torch.tensor(self._transition_mask, device=_CPU)
         constraints = constraints_of(self.labels, self.options.constraints)
-        crf = building.make_model(len(rows), pattern, mask, constraints, 0.0, _CPU)
+        crf = building.make_model(len(rows), pattern, mask, constraints, self.options, _CPU)
         crf.weight.data = torch.from_numpy(weights[0] if len(weights) == 1 else weights[0].copy())
         crf.transitions.data = torch.tensor(self._transitions[0], device=_CPU)
         labels = list(self.labels)
@@ -194,7 +194,7 @@ class GrowingModel:
         return replace(pipeline, options=self.options, more_columns=self.more_columns)
 
     def _number_labels(self, corpus: Corpus) -> tuple[list[str], Tensor]:
-        found, tags = corpus.columns[-1].map(str.__str__).sorted()  # as str, not NumPy's subclass
+        found, tags = corpus.known_labels()
         numbers = {label: number for number, label in enumerate(self.labels)}
         renumbered = [numbers.setdefault(label, len(numbers)) for label in found]
         if len(numbers) > MAX_LABELS:
@@ -203,11 +203,11 @@ class GrowingModel:
                 f"{corpus.locate(token)}: one label more than the limit of {MAX_LABELS:,}; "
                 "check that the labels aren't the words"
             )
-        if len(numbers) > len(self.labels):
+        if len(numbers) > len(self.labels) or not numbers:
             check_training_data(corpus, self.options.constraints)
         else:
             check_scheme(corpus, self.options.constraints)
-        return list(numbers), torch.from_numpy(np.array(renumbered, np.int64).take(tags))
+        return list(numbers), torch.from_numpy(np.array([*renumbered, UNKNOWN_TAG]).take(tags))
 
     def _transitions_with(
         self, wanted: Tensor, constraints: Constraints | None

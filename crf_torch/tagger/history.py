@@ -8,7 +8,7 @@ from typing import Any
 
 from crf_torch.data.printing import counted
 from crf_torch.tagger.scoring import LabelScores, Scores
-from crf_torch.training.settings import Plan
+from crf_torch.training.settings import FULL_BATCH_OPTIMIZERS, Plan
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def progress_display(plan: Plan, done: int) -> Iterator[Callable[[EpochRecord], 
     """A bar on a terminal; a line an epoch in logs and notebooks, and whenever there are scores."""
     from tqdm import tqdm
 
-    measure = "objective" if plan.optimizer == "lbfgs" else "loss"
+    measure = "objective" if plan.optimizer in FULL_BATCH_OPTIMIZERS else "loss"
     of_total = f"/{plan.epochs}" if plan.epochs else ""
 
     def show(record: EpochRecord) -> None:

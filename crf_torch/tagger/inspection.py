@@ -1,5 +1,6 @@
 """What a model holds, as the JSON object of `crf-torch inspect`. docs/inspect.md has its keys."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,12 +28,14 @@ def describe_model(pipeline: Pipeline, top: int) -> Report:
     else:
         transitions = _transitions(pipeline, _PAIRS_A_TOP * top)
     return {
-        "labels": crf.num_labels,
+        "model": pipeline.options.model,
+        "labels": len(pipeline.labels),
         "attributes": len(pipeline.dictionary),
         "weights": crf.weight.numel() + transitions["weights"],
         "state_weights": crf.weight.numel() - int(edges),
         "edge_weights": int(edges),
         "label_names": pipeline.labels,
+        **_hidden_states(pipeline),
         "options": pipeline.options.recorded() | {"columns": pipeline.columns},
         "settings": pipeline.settings,
         "sequences_seen": pipeline.sequences_seen,
@@ -48,8 +51,24 @@ def string_at(strings: Strings, number: int) -> str:
     return Strings(strings.data[offsets[0] : offsets[1]], offsets - offsets[0]).tolist()[0]
 
 
+def _hidden_states(pipeline: Pipeline) -> Report:
+    if pipeline.symbols is None:
+        return {}
+    starts = pipeline.crf.weight[pipeline.symbols.start].tolist()
+    states = zip(pipeline.state_names, pipeline.state_labels, starts, strict=True)
+    return {"states": {n: {"label": pipeline.labels[k], "start": w} for n, k, w in states}}
+
+
+def _telling_symbols(pipeline: Pipeline) -> NDArray[np.float32]:
+    """Each symbol's term in the divergence of a state from the mean of the states, if above 0."""
+    assert pipeline.symbols is not None
+    logs = pipeline.crf.weight.detach()[: pipeline.symbols.start]
+    mean = logs.logsumexp(1, keepdim=True) - math.log(logs.shape[1])
+    return (logs.exp() * (logs - mean)).clamp_(min=0).numpy().ravel()
+
+
 def _strongest_weights(pipeline: Pipeline, top: int) -> Report:
-    labels, pattern = pipeline.labels, pipeline.crf._pattern
+    labels, pattern = pipeline.state_names, pipeline.crf._pattern
     count, weights = len(labels), pipeline.crf.weight.detach().numpy().ravel()
 
     def groups_of(begin: int, end: int) -> NDArray[Any]:
@@ -69,7 +88,8 @@ def _strongest_weights(pipeline: Pipeline, top: int) -> Report:
         name = string_at(pipeline.dictionary, attribute)
         return {"attribute": name, **previous, "weight": float(weights[index])}
 
-    groups = [_entries(each, entry) for each in strongest(weights, groups_of, 2 * count, top)]
+    strengths = weights if pipeline.states is None else _telling_symbols(pipeline)
+    groups = [_entries(each, entry) for each in strongest(strengths, groups_of, 2 * count, top)]
     has_edges = pattern is not None and pattern.has_edges
     return {
         "strongest": dict(zip(labels, groups[:count], strict=True)),
@@ -78,7 +98,7 @@ def _strongest_weights(pipeline: Pipeline, top: int) -> Report:
 
 
 def _transitions(pipeline: Pipeline, top: int, direction: int | None = None) -> Report:
-    crf, labels = pipeline.crf, np.array(pipeline.labels, dtype=object)
+    crf, labels = pipeline.crf, np.array(pipeline.state_names, dtype=object)
     weights, exists = crf.transitions.detach().numpy(), crf._transition_mask.numpy()
     if direction is not None:
         weights, exists = weights[direction], exists[direction]
@@ -92,7 +112,8 @@ def _transitions(pipeline: Pipeline, top: int, direction: int | None = None) -> 
         return {"from": labels[pair[0]], "to": labels[pair[1]], "weight": float(weights[pair])}
 
     # A transition that is no weight holds 0, so it is never among the strongest.
-    (pairs,) = strongest(weights.ravel(), lambda begin, end: np.zeros(end - begin, int), 1, top)
+    strengths = weights if pipeline.states is None else np.exp(weights) * exists
+    (pairs,) = strongest(strengths.ravel(), lambda begin, end: np.zeros(end - begin, int), 1, top)
     table = bars = None
     if len(labels) <= _MAX_TABLE_LABELS:
         rows = zip(labels, weights, exists, strict=True)

@@ -153,10 +153,12 @@ class Job:
         where = f", on {workers.count} workers" if workers.count > 1 else ""
         scheme = f" under {recipe.options.constraints}" if recipe.options.constraints else ""
         whole, part = ("grid", "cell") if recipe.options.is_grid else ("sequence", "token")
+        known = "" if corpus.unknown is None else f" ({corpus.is_labelled().sum():,} labelled)"
+        states = f" in {counted(len(pipeline.states.names), 'state')}" if pipeline.states else ""
         say(
             f"{corpus.name}: {counted(corpus.sequences, whole)}, "
-            f"{counted(corpus.tokens, part)}, "
-            f"{counted(len(pipeline.labels), 'label')}{scheme}, "
+            f"{counted(corpus.tokens, part)}{known}, "
+            f"{counted(len(pipeline.labels), 'label')}{scheme}{states}, "
             f"{counted(len(pipeline.dictionary), 'attribute')}, "
             f"{counted(pipeline.crf.num_weights, 'weight')}{where}"
         )

@@ -74,7 +74,7 @@ def check_training_layout(corpus: Corpus) -> None:
         raise ValueError(
             f"{corpus.locate(0)}: ten columns, the first a word's number; {CONLLU_MEND}"
         )
-    if labels.values == [UNKNOWN_LABEL]:
+    if labels.values == [UNKNOWN_LABEL] != [corpus.unknown]:
         raise ValueError(f"{corpus.name}: every label is _; training needs the true labels")
     if corpus.bags is None and _has_labels_first(corpus):
         warnings.warn(
@@ -88,6 +88,7 @@ def check_training_layout(corpus: Corpus) -> None:
         corpus.bags is not None
         and not seems_grid
         and corpus.tokens > 100
+        and corpus.unknown not in labels.values
         and labels.numbers[0] not in labels.numbers[_MOST_TITLE_LINES:]
     ):
         warnings.warn(

@@ -111,7 +111,8 @@ class Learner:
         decayed[part.rows >= len(model.dictionary)] = self._decay
         of_tokens = rates.token_weights(part.batch, corpus.sequence_weights())
         totals = rates.row_totals(part.batch, len(part.rows), of_tokens)
-        label_totals = torch.from_numpy(np.bincount(part.tags.numpy(), minlength=len(part.labels)))
+        known = part.tags.numpy()[part.tags.numpy() >= 0]
+        label_totals = torch.from_numpy(np.bincount(known, minlength=len(part.labels)))
         counts += totals[0].numpy()
         label_counts = label_totals.double()
         if of_tokens is not None:

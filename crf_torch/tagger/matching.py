@@ -82,7 +82,7 @@ def check_for_scoring(model: Pipeline, corpus: Corpus) -> None:
             stacklevel=4,
         )
     elif corpus.tokens >= _FEWEST_TO_JUDGE and _known_share(model, truth) < 0.5:
-        labels = set(model.labels)
+        labels = _label_cells(model)
         example = next(value for value in truth.values if value not in labels)
         warnings.warn(
             f"{corpus.name}: most true labels, such as {example[:40]!r}, are not the model's, "
@@ -92,11 +92,15 @@ def check_for_scoring(model: Pipeline, corpus: Corpus) -> None:
 
 
 def _known_share(model: Pipeline, column: Column) -> float:
-    return share(column, set(model.labels).__contains__)
+    return share(column, _label_cells(model).__contains__)
+
+
+def _label_cells(model: Pipeline) -> set[str | None]:
+    return {*model.labels, model.options.unknown_label}
 
 
 def _starts_with_attributes(model: Pipeline, cells: Column) -> bool:
-    labels = {*model.labels, UNKNOWN_LABEL}
+    labels = _label_cells(model) | {UNKNOWN_LABEL}
     misplaced = model.dictionary.look_up(Strings.pack(cells.values)).numpy() >= 0
     misplaced &= [value not in labels for value in cells.values]
     return misplaced[cells.numbers].mean() >= 0.5

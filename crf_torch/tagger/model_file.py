@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,15 @@ from crf_torch.models import SparseCRF
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.tagger.building import make_model
 from crf_torch.tagger.checkpoint_file import CHECKPOINT_KEY
+from crf_torch.tagger.hidden_states import HiddenStates
+from crf_torch.tagger.kinds import KINDS
 from crf_torch.tagger.options import CHOICES, FLOODING_DEFAULTS, GRAPH_CHOICES, ModelOptions
 from crf_torch.tagger.output import replacing
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.schemes import constraints_of
+from crf_torch.tagger.symbols import Symbols
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 # One key, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "crf_torch"
@@ -50,10 +54,10 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
         dictionary = dictionary.keep(torch.from_numpy(_drop_zeros(tensors)))
     tensors["attribute_bytes"] = dictionary.data.numpy()
     tensors["attribute_offsets"] = dictionary.offsets.numpy()
+    options = pipeline.options
     description = {
-        "format_version": FORMAT_VERSION,
-        "kind": "crf",
-        **pipeline.options.recorded(),
+        "format_version": (version := _oldest_version(options)),
+        **(asdict(options) if version >= 4 else options.recorded()),
         "columns": pipeline.columns,
         "labels": pipeline.labels,
         "template": None if pipeline.template is None else pipeline.template.text,
@@ -62,19 +66,25 @@ def save_model(pipeline: Pipeline, path: FilePath) -> None:
     }
     if pipeline.more_columns:
         description["more_columns"] = True
-    if pipeline.options.format != "conllu":
-        del description["label_column"], description["feature_columns"]
-    if pipeline.options.is_plain:  # the oldest version that holds it, for older readers
-        description["format_version"] = 3
-        if pipeline.options.constraints is None:
-            del description["constraints"]
-            description["format_version"] = 2
+    description["kind"] = description.pop("model", "crf")
+    for key in ("label_column", "feature_columns", "states", "unknown_label"):
+        if description.get(key) is None:
+            description.pop(key, None)
+    if version == 2:
+        del description["constraints"]
     metadata = {_METADATA_KEY: json.dumps(description, sort_keys=True)}
     try:
         with replacing(path) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"{os.fspath(path)}: the model couldn't be saved ({error})") from None
+
+
+def _oldest_version(options: ModelOptions) -> int:
+    """That holds the model, so that older readers can open it."""
+    if options.model != "crf":
+        return 5
+    return 4 if not options.is_plain else 2 if options.constraints is None else 3
 
 
 def _weight_tensors(pipeline: Pipeline) -> Tensors:
@@ -155,7 +165,7 @@ def _read_description(metadata: dict[str, str] | None) -> dict[str, Any]:
             f"its format version is {version}, and this crf-torch reads up to {FORMAT_VERSION}; "
             "upgrade crf-torch"
         )
-    choices = {"kind": ("crf",), **CHOICES}
+    choices = {"kind": tuple(KINDS) if version >= 5 else ("crf",), **CHOICES}
     if version >= 4:
         choices |= GRAPH_CHOICES
     if version == 3 or (version >= 4 and description.get("constraints") is not None):
@@ -183,8 +193,11 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
         _entry(description, "min_frequency", int),
         _entry(description, "init_weight", int, float),
         description["constraints"],
-        *(_entry(description, key, str) for key in fields),
+        **{key: _entry(description, key, str) for key in fields},
         **_graph_options(description),
+        model=description["kind"],
+        states=description.get("states"),
+        unknown_label=description.get("unknown_label"),
     )
     settings = _entry(description, "settings", dict)
     seen = _entry(description, "sequences_seen", int)
@@ -206,10 +219,13 @@ def _assemble(description: dict[str, Any], file: Any) -> Pipeline:
         names |= {"transitions", "transition_mask"} if has_pattern else {"transitions"}
     _require(set(file.keys()) == names, f"its tensors should be {', '.join(sorted(names))}")
     dictionary = _read_dictionary(file)
-    constraints = constraints_of(labels, options.constraints)
-    crf = _read_crf(
-        file, names, len(dictionary), options.transitions_shape(len(labels)), constraints
-    )
+    constraints, states = constraints_of(labels, options.constraints), len(labels)
+    if options.model == "hmm":
+        _require(not has_pattern, "an HMM must have state_weights")
+        Symbols.of(template, dictionary)  # checks the attributes' order
+        hidden = HiddenStates.of(labels, options.states)
+        constraints, states = hidden.constraints, len(hidden.names)
+    crf = _read_crf(file, names, len(dictionary), states, constraints, options)
     more = "more_columns" in description and _entry(description, "more_columns", bool)
     return Pipeline(template, columns, dictionary, labels, crf, settings, options, seen, more)
 
@@ -227,11 +243,12 @@ def _read_crf(
     file: Any,
     names: set[str],
     attributes: int,
-    shape: tuple[int, ...],
+    labels: int,
     constraints: Constraints | None,
+    options: ModelOptions,
 ) -> SparseCRF:
-    """`shape` is that of the transitions."""
-    labels, pattern, mask = shape[-1], None, np.full(shape, "transitions" in names, np.uint8)
+    shape = options.transitions_shape(labels)
+    pattern, mask = None, np.full(shape, "transitions" in names, np.uint8)
     if "state_weights" in names:
         weights = {"weight": _read(file, "state_weights", "F32", [attributes, labels])}
     else:
@@ -243,7 +260,7 @@ def _read_crf(
             mask = _read(file, "transition_mask", "U8", list(shape))
         _require(mask.max() <= 1, "transition_mask holds more than 0 and 1")
     free = torch.from_numpy(mask == 1)
-    crf = make_model(attributes, pattern, free, constraints, 0.0, free.device)  # checks the pattern
+    crf = make_model(attributes, pattern, free, constraints, options, free.device)  # checks it
     if "transitions" in names:
         weights["transitions"] = _read(file, "transitions", "F32", list(shape))
     _require(all(map(_is_finite, weights.values())), "some weights are not finite")

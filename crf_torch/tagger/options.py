@@ -14,6 +14,7 @@ from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
 from crf_torch.data.formats import FORMATS, WITH_TEMPLATE, parse_corpus, read_corpus
 from crf_torch.data.template import Template, has_transitions
+from crf_torch.tagger.kinds import KINDS, StateCounts, check_kind, checked_marker, checked_states
 
 if TYPE_CHECKING:
     from crf_torch.graph.settings import Settings
@@ -32,6 +33,7 @@ _PLAIN = {
     "inference": "forward-backward",
     "decode": "viterbi",
 } | dict.fromkeys(FLOODING_DEFAULTS)
+_RECORDED_UNLESS = {"model": "crf", "states": None, "unknown_label": None}
 
 _LARGEST_WEIGHT = 1e6  # sums of weights must stay far inside float32
 
@@ -53,18 +55,24 @@ class ModelOptions:
     bp_iterations: int | None = None  # these three stay None without flooding
     bp_damping: float | None = None
     bp_tolerance: float | None = None
+    model: str = "crf"
+    states: StateCounts = None  # of an HMM: for every label, or by label
+    unknown_label: str | None = None
 
     def __post_init__(self) -> None:
         defaults = ("flooding", "max-belief") if self.is_grid else ("forward-backward", "viterbi")
         for name, default in zip(("inference", "decode"), defaults, strict=True):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
-        for name, choices in (CHOICES | GRAPH_CHOICES).items():
+        for name, choices in (CHOICES | GRAPH_CHOICES | {"model": tuple(KINDS)}).items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
         for name in ("edges", "untied"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, got {value!r}")
+        object.__setattr__(self, "states", checked_states(self.states))
+        object.__setattr__(self, "unknown_label", checked_marker(self.unknown_label))
+        check_kind(self)
         if self.is_grid:
             self._check_grid()
         self._settle_flooding()
@@ -156,7 +164,8 @@ class ModelOptions:
 
     def recorded(self) -> dict[str, Any]:
         """As model files, checkpoints and reports have them."""
-        left_out = _PLAIN if self.is_plain else ()
+        left_out = {name for name, x in _RECORDED_UNLESS.items() if getattr(self, name) == x}
+        left_out.update(_PLAIN if self.is_plain else ())
         return {name: value for name, value in asdict(self).items() if name not in left_out}
 
     @property
@@ -188,7 +197,7 @@ class ModelOptions:
 
     def has_transitions(self, template: Template | None) -> bool:
         """Whether all edges share learnt transitions. Untied ones are attributes' edge weights."""
-        return has_transitions(template) and not self.untied
+        return self.model == "hmm" or (has_transitions(template) and not self.untied)
 
     @property
     def has_template(self) -> bool:
@@ -199,9 +208,21 @@ class ModelOptions:
         return chosen_fields(self.feature_columns, self.label_column)
 
     def read(self, path: FilePath, encoding: str, labels: Collection[str] | None = None) -> Corpus:
-        return read_corpus(path, self.format, encoding, self.fields, labels, self.is_grid)
+        cells = self._label_cells(labels)
+        corpus = read_corpus(path, self.format, encoding, self.fields, cells, self.is_grid)
+        return self.marked(corpus)
 
     def parse(
         self, text: str, name: str, first_line: int, labels: Collection[str] | None = None
     ) -> Corpus:
-        return parse_corpus(text, name, self.format, first_line, self.fields, labels, self.is_grid)
+        cells = self._label_cells(labels)
+        corpus = parse_corpus(text, name, self.format, first_line, self.fields, cells, self.is_grid)
+        return self.marked(corpus)
+
+    def marked(self, corpus: Corpus) -> Corpus:
+        return replace(corpus, unknown=self.unknown_label)
+
+    def _label_cells(self, labels: Collection[str] | None) -> Collection[str] | None:
+        if labels is None or self.unknown_label is None:
+            return labels
+        return [*labels, self.unknown_label]

@@ -4,10 +4,12 @@ import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from crf_torch.data.attributes import find_bags, renumber
 from crf_torch.data.batch import SparseBatch
@@ -18,11 +20,13 @@ from crf_torch.data.files import FilePath
 from crf_torch.data.placing import collect_placed
 from crf_torch.data.template import Template
 from crf_torch.models import SparseCRF
-from crf_torch.tagger.decoding import Decoded, decode
+from crf_torch.tagger.decoding import Decoded, decode, decode_states
 from crf_torch.tagger.doubts import Doubts, noting_doubts
+from crf_torch.tagger.hidden_states import HiddenStates
 from crf_torch.tagger.matching import check_for_scoring, check_for_tagging
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.scoring import Scorer, Scores
+from crf_torch.tagger.symbols import Symbols
 
 # Tagging works on parts of a corpus that have about this many scores and attributes together.
 _PART_SIZE = 2**25
@@ -40,6 +44,25 @@ class Pipeline:
     options: ModelOptions = field(default_factory=ModelOptions)
     sequences_seen: int = 0  # in training, each counted once: the t of a stream's 1/t rate
     more_columns: bool = False  # whether the training data may have had more than `columns`
+
+    @cached_property
+    def states(self) -> HiddenStates | None:
+        """An HMM's, which are the labels of `crf`."""
+        is_hmm = self.options.model == "hmm"
+        return HiddenStates.of(self.labels, self.options.states) if is_hmm else None
+
+    @property
+    def state_names(self) -> list[str]:
+        return self.labels if self.states is None else self.states.names
+
+    @property
+    def state_labels(self) -> NDArray[np.int64]:
+        """The number of each state's label. Outside an HMM, the states are the labels."""
+        return np.arange(len(self.labels)) if self.states is None else self.states.labels.numpy()
+
+    @cached_property
+    def symbols(self) -> Symbols | None:
+        return Symbols.of(self.template, self.dictionary) if self.options.model == "hmm" else None
 
     def read(self, path: FilePath, encoding: str = "utf-8", labelled: bool = False) -> Corpus:
         """Unless the file is known to be `labelled`, a line of attributes may lack its label."""
@@ -63,14 +86,15 @@ class Pipeline:
     def scorer(self, corpus: Corpus, **options: Any) -> Scorer:
         check_for_scoring(self, corpus)
         gold = corpus.columns[-1], corpus.sequence_offsets
-        return Scorer(*gold, self.labels, is_grid=self.options.is_grid, **options)
+        options |= {"is_grid": self.options.is_grid, "unknown": corpus.unknown}
+        return Scorer(*gold, self.labels, **options)
 
     def parts(self, corpus: Corpus) -> list[Corpus]:
         return corpus.parts(self.tokens_a_part)
 
     @property
     def tokens_a_part(self) -> int:
-        scores, pattern = len(self.labels), self.crf._pattern
+        scores, pattern = self.crf.num_labels, self.crf._pattern
         if pattern is not None and pattern.has_edges:
             scores += len(self.labels) ** 2
         attributes = 0 if self.template is None else len(self.template.rules)
@@ -88,6 +112,8 @@ class Pipeline:
             batch = find_bags(corpus, self.dictionary)
         else:
             batch = find_attributes(self.template, corpus, self.dictionary)
+        if self.symbols is not None:
+            batch = self.symbols.completed(batch)
         device = self.crf.weight.device
         return batch if batch.device == device else batch.to(device)
 
@@ -101,6 +127,8 @@ class Pipeline:
         self, batch: SparseBatch, doubts: Doubts, with_probabilities: bool = False
     ) -> Decoded:
         doubts.unweighted += self.count_unweighted(batch)
+        if self.states is not None:
+            return decode_states(self.crf, batch, self.states, self.options, with_probabilities)
         return decode(self.crf, batch, self.options, doubts.tally, with_probabilities)
 
     def count_unweighted(self, batch: SparseBatch) -> int:

@@ -29,17 +29,22 @@ class _Row(NamedTuple):
 
 
 def score_predictions(
-    path: FilePath, encoding: str = "utf-8", *, strict: bool = False, scheme: str | None = None
+    path: FilePath,
+    encoding: str = "utf-8",
+    *,
+    strict: bool = False,
+    scheme: str | None = None,
+    unknown: str | None = None,
 ) -> Scores:
     name = display_name(path)
     rows = _token_rows(read_text(path, encoding), name)
     gold, predicted = (Column.from_cells([row.labels[c] for row in rows]) for c in (0, 1))
     firsts, offsets = Column.from_cells([row.first for row in rows]), _sequence_offsets(rows)
     check_export(firsts, predicted, f"{name}, line {rows[0].line}", known=gold.values[1:])
-    _check_columns(gold, predicted, name)
+    _check_columns(gold, predicted, name, unknown)
     check_spacing(name, len(offsets) - 1, len(rows))
-    known = list(dict.fromkeys(gold.values + predicted.values))
-    scorer = Scorer(gold, offsets, known, strict=strict, scheme=scheme)
+    known = [label for label in dict.fromkeys(gold.values + predicted.values) if label != unknown]
+    scorer = Scorer(gold, offsets, known, strict=strict, scheme=scheme, unknown=unknown)
     return scorer.score(predicted)
 
 
@@ -72,17 +77,17 @@ def _sequence_offsets(rows: list[_Row]) -> NDArray[np.int64]:
     return np.append(np.flatnonzero(np.diff(lines, prepend=-2) > 1), len(rows))
 
 
-def _check_columns(gold: Column, predicted: Column, name: str) -> None:
+def _check_columns(gold: Column, predicted: Column, name: str, unknown: str | None) -> None:
     """Catches a labelled file that was never tagged, whose words would pass for true labels."""
     common = gold.values[np.bincount(gold.numbers).argmax()][:40]
     if are_chunk_labels(predicted.values):
-        if share(gold, lambda value: value == "O" or CHUNK_LABEL.fullmatch(value)) < 0.5:
+        if share(gold, lambda value: value in ("O", unknown) or CHUNK_LABEL.fullmatch(value)) < 0.5:
             raise ValueError(
                 f"{name}: the last column has chunk labels, but the one before it has cells "
                 f"such as {common!r}; {_LAYOUT}; {_WITH_A_MODEL}"
             )
     elif not are_chunk_labels(gold.values):
-        labels = set(predicted.values)
+        labels = {*predicted.values, unknown}
         if share(gold, labels.__contains__) < 0.5:
             warnings.warn(
                 f"{name}: most cells of the last column but one never occur in the last, so "

@@ -57,7 +57,7 @@ def rankings(
 
     Memory follows a part, and not the corpus.
     """
-    is_ranked = count is not None or pipeline.options.is_plain
+    is_ranked = count is not None or (pipeline.options.is_plain and pipeline.states is None)
     count = 1 if count is None else count
     labels = len(pipeline.labels)
     if corpus.tokens == 0:
@@ -93,6 +93,11 @@ def check_count(pipeline: Pipeline, count: int) -> None:
         raise ValueError(
             "n-best lists are for chains, and this model is of grids; ask for its marginals "
             "(--marginals) instead"
+        )
+    if pipeline.states is not None and not pipeline.states.are_told_by_labels:
+        raise ValueError(
+            "in this HMM many paths of states give one labelling, so labellings can't be ranked "
+            "exactly; ask for its marginals (--marginals), or train without states (--states)"
         )
 
 
@@ -140,8 +145,11 @@ def _ranking(
             rows.append(inference.marginals(chain))
     log_probabilities = torch.cat(logs, 1).cpu()
     pipeline.check_scores(log_probabilities[0])
+    tags = torch.cat(paths, 1)
+    if (states := pipeline.states) is not None:
+        tags, rows = states.labels_of(tags), list(map(states.by_label, rows))
     marginals = torch.cat(rows).clamp(0, 1).cpu().numpy() if rows else None
-    return Ranking(part, torch.cat(paths, 1).cpu().numpy(), log_probabilities.numpy(), marginals)
+    return Ranking(part, tags.cpu().numpy(), log_probabilities.numpy(), marginals)
 
 
 def _log_probabilities(chain: Chain, tags: Tensor) -> Tensor:

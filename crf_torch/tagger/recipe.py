@@ -4,6 +4,7 @@ import os
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,11 @@ from crf_torch.data.batch import SparseBatch
 from crf_torch.data.conllu import is_named_conllu
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
-from crf_torch.data.presets import resolves_to
+from crf_torch.data.presets import resolves_to, suited_to
 from crf_torch.tagger.building import build_pipeline
 from crf_torch.tagger.growing import grow
+from crf_torch.tagger.hmm_building import build_hmm
+from crf_torch.tagger.kinds import KINDS, settings_for
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
@@ -24,6 +27,7 @@ from crf_torch.training.settings import ONLINE_OPTIMIZERS, Settings
 _MODEL_OPTIONS = {field.name for field in fields(ModelOptions)}
 # The others may change.
 _FIXED_FOR_GOOD = (
+    "model",
     "format",
     "weights",
     "edges",
@@ -54,6 +58,8 @@ class Recipe:
     @property
     def whole_corpus_reason(self) -> str | None:
         """Why standard input can't be learnt as it arrives, if it can't."""
+        if self.options.model != "crf":
+            return KINDS[self.options.model]
         return self.settings.whole_corpus_reason or ("grids" if self.options.is_grid else None)
 
     @classmethod
@@ -75,7 +81,13 @@ class Recipe:
             is_named = isinstance(data, str | os.PathLike) and is_named_conllu(os.fspath(data))
             if is_named or shape.keys() & {"label_column", "feature_columns"}:
                 shape.setdefault("format", "conllu")
-            return cls(template, ModelOptions(**shape), Settings(**given), device)
+            options = ModelOptions(**shape)
+            return cls(template, options, Settings(**settings_for(options.model, given)), device)
+        if "hmm" in (start.options.model, shape.get("model")):
+            raise ValueError(
+                "an HMM is counted from all of its data at once, and continues no model; "
+                "train afresh on the old data and the new together"
+            )
         _check_template(template, start)
         if start.options.format == shape.get("format", start.options.format) == "conllu":
             shape = asdict(start.options.changed(**shape))  # which spells the fields one way
@@ -87,14 +99,32 @@ class Recipe:
                 )
         options = start.options.changed(**shape)
         _check_constraints(options.constraints, start)
-        return cls(template, options, Settings(**given), device, replace(start, options=options))
+        settings = Settings(**settings_for(options.model, given))
+        return cls(template, options, settings, device, replace(start, options=options))
 
     def learner(self) -> Learner:
+        if self.options.model != "crf":
+            raise ValueError(f"{KINDS[self.options.model]} needs the whole corpus at once; use fit")
         given = self.settings.given()
         return Learner(self.template, self.options, given, self.device, self.start)
 
+    def useful_part(self, corpus: Corpus) -> Corpus:
+        """Only an HMM learns from a sequence that has no known label."""
+        if corpus.unknown is None or not corpus.columns or self.options.model == "hmm":
+            return corpus
+        is_labelled = corpus.is_labelled()
+        if self.options.model == "memm" and not is_labelled.all():
+            raise ValueError(
+                f"{corpus.locate(int(is_labelled.argmin()))}: an unknown label, but an MEMM learns "
+                "each label from the one before; label every token, or use the model crf or hmm"
+            )
+        teaching = np.flatnonzero(corpus.count_by_sequence(is_labelled))
+        return corpus.select(teaching) if 0 < len(teaching) < corpus.sequences else corpus
+
     def build(self, corpus: Corpus) -> tuple[Pipeline, SparseBatch, Tensor]:
         """The pipeline before training, and the corpus's attributes and tags."""
+        if self.options.model == "hmm":
+            return build_hmm(corpus, self.template, self.options, self.device)
         if self.start is None:
             return build_pipeline(corpus, self.template, self.options, self.device)
         return grow(self.start, corpus, self.device)
@@ -120,7 +150,10 @@ def _check_template(template: FilePath | None, start: Pipeline) -> None:
     if template is None:
         return
     if start.template is None or not resolves_to(
-        template, start.template, start.columns, start.options.is_grid
+        suited_to(start.options.model, template),
+        start.template,
+        start.columns,
+        start.options.is_grid,
     ):
         raise ValueError(
             "the template is not the initial model's, and that can't change; "

@@ -49,6 +49,10 @@ def _first_fault(corpus: Corpus, scheme: str) -> _Fault | None:
     fitting = np.array([fits(label, scheme) for label in labels])
     stand_ins = [label if ok else "O" for label, ok in zip(labels, fitting, strict=True)]
     transitions, start, end = allowed_by(scheme, stand_ins)
+    if corpus.unknown in labels:  # it may be any label
+        marker = labels.index(corpus.unknown)
+        for allowed in (fitting, transitions, transitions.T, start, end):
+            allowed[marker] = True
     is_border = np.zeros(len(tags) + 1, np.bool_)
     is_border[corpus.sequence_offsets] = True
     entered = np.where(is_border[:-1], start[tags], transitions[np.roll(tags, 1), tags])

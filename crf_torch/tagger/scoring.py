@@ -90,7 +90,8 @@ class Scorer:
     """Scores predictions against fixed gold labels.
 
     `known` has the labels that can be predicted. They set the unit, and with the gold labels they
-    tell the scheme, unless it is given. A grid has no chunks.
+    tell the scheme, unless it is given. A grid has no chunks. Tokens whose gold label is `unknown`
+    are left out, and with chunks so is the rest of their sequences.
     """
 
     def __init__(
@@ -102,14 +103,19 @@ class Scorer:
         strict: bool = False,
         scheme: str | None = None,
         is_grid: bool = False,
+        unknown: str | None = None,
     ) -> None:
         if not isinstance(strict, bool | np.bool_):
             raise TypeError(f"strict must be True or False, got {strict!r}")
-        self._gold = gold
-        self._sequence_offsets = sequence_offsets
         self._strict = bool(strict)
         self._scheme = None if scheme is None else scheme_name(scheme)
         self._by_chunk = not is_grid and are_chunk_labels(known)
+        self._kept = None
+        if unknown in gold.values:
+            is_known = gold.numbers != gold.values.index(unknown)
+            self._kept, sequence_offsets = _scored(is_known, sequence_offsets, self._by_chunk)
+            gold = Column(gold.values, gold.numbers[self._kept]).compact()
+        self._gold, self._sequence_offsets = gold, sequence_offsets
         if self._by_chunk:
             chunking = Chunking(gold, sequence_offsets)
             self._settle_scheme(chunking, known)
@@ -128,6 +134,8 @@ class Scorer:
             )
 
     def score(self, predicted: Column, *, confusion: bool = True) -> Scores:
+        if self._kept is not None:
+            predicted = Column(predicted.values, predicted.numbers[self._kept])
         numbers = {label: number for number, label in enumerate(predicted.values)}
         as_predicted = np.array([numbers.get(label, -1) for label in self._gold.values])
         hits = as_predicted[self._gold.numbers] == predicted.numbers  # [tokens]
@@ -178,6 +186,23 @@ class Scorer:
                 "strict scoring leaves out those chunks; check the labels and the scheme",
                 stacklevel=3,
             )
+
+
+def _scored(
+    is_known: NDArray[np.bool_], sequence_offsets: NDArray[np.int64], by_chunk: bool
+) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """Which tokens are scored, and the offsets of the sequences among those."""
+    kept, which = is_known, "tokens with a known label"
+    if by_chunk:
+        is_whole = np.diff(np.searchsorted(np.flatnonzero(~is_known), sequence_offsets)) == 0
+        kept, which = is_whole.repeat(np.diff(sequence_offsets)), "wholly labelled sequences"
+    if not kept.any():
+        raise ValueError(f"scoring needs {which}, and there are none; give more true labels")
+    warnings.warn(
+        f"only the {which} are scored: {np.count_nonzero(kept):,} of {len(kept):,} tokens",
+        stacklevel=3,
+    )
+    return kept, np.searchsorted(np.flatnonzero(kept), sequence_offsets)
 
 
 def _count(labels: Column) -> Counter[str]:

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from crf_torch.chain.inputs import UNKNOWN_TAG
 from crf_torch.data.attributes import renumber
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.corpus import Corpus
@@ -53,9 +54,9 @@ def build_shard(
         counts = workers.sum(building.count_attributes(batch, dictionary))
         kept = building.frequent(counts, options)
         batch, dictionary = building.keep_attributes(batch, dictionary, kept)
-    labels = sorted(corpus.columns[-1].values)
+    labels = corpus.known_labels().values
     own_labels, tags = building.number_labels(shard)
-    tags = torch.tensor(list(map(labels.index, own_labels)), device="cpu")[tags]
+    tags = torch.tensor([*map(labels.index, own_labels), UNKNOWN_TAG], device="cpu")[tags]
 
     with workers.together():
         pattern, mask = building.choose_weights(
@@ -65,14 +66,14 @@ def build_shard(
         pattern, mask = _merge_patterns(pattern, workers), workers.sum(mask.int()) > 0
     with workers.together():
         constraints = constraints_of(labels, options.constraints)
-        crf = building.make_model(
-            len(dictionary), pattern, mask, constraints, options.init_weight, device
-        )
+        crf = building.make_model(len(dictionary), pattern, mask, constraints, options, device)
     columns = len(corpus.columns) - 1
     return Pipeline(template, columns, dictionary, labels, crf, options=options), batch, tags
 
 
 def _check_workers(corpus: Corpus, recipe: Recipe, workers: Workers) -> None:
+    if recipe.options.model == "hmm":
+        raise ValueError("an HMM trains in one process only; start it without torchrun")
     if recipe.settings.chosen_optimizer == "smd":
         raise ValueError("the smd optimizer runs in one process only; use sgd or lbfgs")
     if 0 < corpus.sequences < workers.count:

@@ -130,7 +130,8 @@ class _Run:
             self._say("stopped before anything was learnt; nothing was saved")
             return StreamResult(0, 0, 0, 0.0, seconds, None, stopped_by)
         if learner.sequences == 0:
-            raise ValueError(f"{_NAME} has no tokens to train on")
+            labelled = "labelled " * (learner.model_options.unknown_label is not None)
+            raise ValueError(f"{_NAME} has no {labelled}tokens to train on")
         scores, weights = self._score(learner), learner.pipeline().crf.num_weights
         save_model(learner.pipeline(), self._output)
         if self._saved_sequences:
@@ -184,6 +185,8 @@ class _Run:
             self._learn_up_to_bad_line(chunk)
             raise
         if corpus.tokens == 0:  # only comments
+            return
+        if not learner.labels and not corpus.is_labelled().any():  # a model needs a label
             return
         is_first = learner.sequences == 0
         _use_threads(self.threads if learner.flops_a_token > _FLOPS_A_TOKEN_FOR_THREADS else 1)

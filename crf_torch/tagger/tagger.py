@@ -1,7 +1,7 @@
 """The Tagger: training, tagging and scoring from files or Python lists."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -32,6 +32,8 @@ Data = FilePath | Sequences
 class Tagger:
     """A sequence tagger: a feature template, its attributes, the labels and a sparse CRF.
 
+    With `model`, it has an "hmm" or an "memm" instead.
+
     >>> tagger = Tagger().fit([[("Ada", "B-PER"), ("sings", "O")]])
     >>> tagger.tag([["Ada", "sings"]])
     [['B-PER', 'O']]
@@ -49,6 +51,9 @@ class Tagger:
         self,
         template: FilePath = "default",
         *,
+        model: str | None = None,
+        states: int | Mapping[str, int] | None = None,
+        unknown_label: str | None = None,
         format: str | None = None,
         label_column: str | None = None,
         feature_columns: str | Sequence[str] | None = None,
@@ -78,6 +83,7 @@ class Tagger:
         averaging: bool | None = None,
         l1: float | None = None,
         l2: float | None = None,
+        smoothing: float | None = None,
         seed: int | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -87,6 +93,9 @@ class Tagger:
             )
         self._template = template
         self._options: dict[str, Any] = {
+            "model": model,
+            "states": states,
+            "unknown_label": unknown_label,
             "format": format,
             "label_column": label_column,
             "feature_columns": feature_columns,
@@ -116,6 +125,7 @@ class Tagger:
             "averaging": averaging,
             "l1": l1,
             "l2": l2,
+            "smoothing": smoothing,
             "seed": seed,
         }
         self._device = usable_device(device)
@@ -282,8 +292,9 @@ class Tagger:
         pipeline = self._fitted()
         scheme = f" under {pipeline.options.constraints}" if pipeline.options.constraints else ""
         scheme += " on grids" * pipeline.options.is_grid + ", untied" * pipeline.options.untied
+        kind = "" if pipeline.options.model == "crf" else f"{pipeline.options.model.upper()}, "
         return (
-            f"<Tagger: {len(pipeline.labels):,} labels{scheme}, "
+            f"<Tagger: {kind}{len(pipeline.labels):,} labels{scheme}, "
             f"{len(pipeline.dictionary):,} attributes, {pipeline.crf.num_weights:,} weights, "
             f"on {self._device}>"
         )
@@ -329,7 +340,7 @@ def _read(
     known: list[str] | None = None,
 ) -> Corpus:
     if not isinstance(data, str | os.PathLike):
-        return from_lists(data, labels, name, options.format, options.is_grid)
+        return options.marked(from_lists(data, labels, name, options.format, options.is_grid))
     if labels is not None:
         raise ValueError(f"{name} is a file, which holds the labels itself; pass no labels")
     if isinstance(data, str) and " " in data and not os.path.exists(data):

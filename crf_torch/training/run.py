@@ -20,6 +20,7 @@ from crf_torch.training.engine import Task, Weights
 from crf_torch.training.full_batch import FullBatch, memory_needed
 from crf_torch.training.online import Online
 from crf_torch.training.partial_labels import has_unknown, refuse_unknown, unlabelled_sequences
+from crf_torch.training.scaling import Scaling
 from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan, Settings
 from crf_torch.training.stepping import Stepping
 from crf_torch.training.workers import ALONE, Workers
@@ -28,16 +29,16 @@ if TYPE_CHECKING:
     from crf_torch.graph.settings import Settings as Propagation
 
 # Numbers for each weight: in the engine's working copy, beside it, and in a checkpoint.
-_PLANES = {"sgd": 1, "smd": 5, "lbfgs": 2, "ap": 4, "pa": 4}
-_OTHER_COPIES = {"sgd": 0, "smd": 2, "lbfgs": 0, "ap": 6, "pa": 6}
-_SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4, "ap": 3, "pa": 3}
+_PLANES = {"sgd": 1, "smd": 5, "lbfgs": 2, "gis": 0, "ap": 4, "pa": 4}
+_OTHER_COPIES = {"sgd": 0, "smd": 2, "lbfgs": 0, "gis": 2, "ap": 6, "pa": 6}
+_SAVED_COPIES = {"sgd": 1, "smd": 3, "lbfgs": 4, "gis": 2, "ap": 3, "pa": 3}
 _BYTES_AN_ENTRY = 10  # in the engine's own corpus
 TRANSITION_COPIES = 20  # with their exponentials and partial gradients
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """An epoch of L-BFGS is an iteration, and its loss is the objective.
+    """An epoch of L-BFGS, GIS or EM is an iteration, and its loss is the objective.
 
     The loss of ap and pa is that of crf_torch/training/online.py.
     """
@@ -203,6 +204,8 @@ def _without_unlabelled_sequences(task: Task) -> Task:
 def _optimizer(task: Task, weights: Weights, plan: Plan, workers: Workers) -> _Optimizer:
     if plan.optimizer in ONLINE_OPTIMIZERS:
         return Online(task, weights, plan)
+    if plan.optimizer == "gis":
+        return Scaling(task, weights, plan.l2, workers)
     if plan.optimizer != "lbfgs":
         return Stepping(task, weights, plan, workers)
     reduce = workers.sum if workers.count > 1 else None

@@ -23,7 +23,7 @@ _DEFAULTS = {  # on the CPU, and on a GPU
     "sgd": (_Defaults(15, 32, DEFAULT_LR), _Defaults(30, 128, DEFAULT_LR)),
     "smd": (_Defaults(15, 32, 0.1), _Defaults(30, 128, 0.1)),
 }
-_L2, _META_LR, _TRACE_DECAY = 0.15, 0.01, 0.75
+_L2, _META_LR, _TRACE_DECAY, _SMOOTHING = 0.15, 0.01, 0.75, 0.1
 _ONLINE_EPOCHS, _PA_TYPE, _PA_C = 100, 1, 1.0  # as in CRFsuite
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
 _FEWEST_STEPS = 100
@@ -33,10 +33,13 @@ _OPTIONS = {
     "sgd": ("l2", "schedule", "batch_size", "lr", "damping"),
     "smd": ("l2", "schedule", "batch_size", "lr", "damping", "meta_lr", "trace_decay"),
     "lbfgs": ("l1", "l2"),
+    "gis": ("l2",),
+    "em": ("smoothing",),
     "ap": (),
     "pa": ("pa_type", "pa_c", "error_sensitive", "averaging"),
 }
 ONLINE_OPTIMIZERS = ("ap", "pa")  # they correct the best path, and minimise no likelihood
+FULL_BATCH_OPTIMIZERS = ("lbfgs", "gis", "em")  # an epoch is an iteration, until they converge
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,15 @@ class Plan:
     pa_c: float | None = None
     error_sensitive: bool | None = None
     averaging: bool | None = None
+    smoothing: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How to minimise the summed negative log-likelihood + l1 * ||w||_1 + l2 * ||w||^2.
 
-    The optimizers ap and pa have no penalty, and correct wrong labels instead.
+    The optimizers ap and pa have no penalty, and correct wrong labels instead. Only an MEMM can
+    use gis, and an HMM always uses em.
     None is the default for the optimizer and the device; for `device`, it is the model's.
     docs/training.md describes each option.
     """
@@ -83,6 +88,7 @@ class Settings:
     averaging: bool | None = None
     l1: float | None = None
     l2: float | None = None
+    smoothing: float | None = None
     seed: int | None = None
     device: torch.device | str | None = None
 
@@ -106,7 +112,7 @@ class Settings:
     @property
     def whole_corpus_reason(self) -> str | None:
         """Why one pass over a stream can't follow these settings, if it can't."""
-        if self.chosen_optimizer in ("lbfgs", *ONLINE_OPTIMIZERS):
+        if self.chosen_optimizer in (*FULL_BATCH_OPTIMIZERS, *ONLINE_OPTIMIZERS):
             return f"the {self.chosen_optimizer} optimizer"
         if (self.epochs or 1) > 1:
             return "more than one epoch"
@@ -115,7 +121,10 @@ class Settings:
     def plan(self, device: torch.device, sequences: int | None = None) -> Plan:
         """The plan for a corpus of this many sequences; without a number, for a stream."""
         optimizer, l2 = self.chosen_optimizer, _first(self.l2, _L2)
-        if optimizer == "lbfgs":
+        if optimizer == "em":
+            smoothing = self.smoothing or _SMOOTHING
+            return Plan(optimizer, self.epochs, 0.0, seed=self.seed or 0, smoothing=smoothing)
+        if optimizer in FULL_BATCH_OPTIMIZERS:
             return Plan(optimizer, self.epochs, l2, self.l1 or 0.0)
         if optimizer in ONLINE_OPTIMIZERS:
             if sequences is None:
@@ -184,7 +193,7 @@ _AMOUNT = (float, lambda x: 0 <= x < math.inf, "a finite number of at least 0")
 _POSITIVE = (float, lambda x: 0 < x < math.inf, "a finite number above 0")
 _SWITCH = (bool, lambda _: True, "True or False")
 _RULES: dict[str, tuple[type, Any, str]] = {
-    "optimizer": (str, _OPTIONS.__contains__, "sgd, smd, lbfgs, ap or pa"),
+    "optimizer": (str, _OPTIONS.__contains__, "sgd, smd, lbfgs, ap, pa, gis or em"),
     "schedule": (str, SCHEDULES.__contains__, "linear, constant or inverse"),
     "epochs": _COUNT,
     "batch_size": _COUNT,
@@ -198,6 +207,7 @@ _RULES: dict[str, tuple[type, Any, str]] = {
     "averaging": _SWITCH,
     "l1": _AMOUNT,
     "l2": _AMOUNT,
+    "smoothing": (float, lambda x: 1e-30 <= x <= 1e30, "a number from 1e-30 to 1e30"),
     "seed": (int, lambda n: 0 <= n < 2**64, "a whole number from 0 to 2**64 - 1"),
 }
 OPTION_NAMES = tuple(_RULES)

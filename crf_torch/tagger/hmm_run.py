@@ -1,0 +1,111 @@
+"""Counting and Baum-Welch for a tagger's HMM, an iteration at a time, in the manner of a Run."""
+
+from __future__ import annotations
+
+import time
+
+import torch
+from torch import Tensor
+
+from crf_torch.chain.inputs import UNKNOWN_TAG
+from crf_torch.data.batch import SparseBatch
+from crf_torch.models.baum_welch import BaumWelch, Evidence, Tables, require_iteration
+from crf_torch.models.tally import Tally
+from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.training.run import Epoch
+from crf_torch.training.settings import Settings
+
+_TOLERANCE = 1e-4
+_UNKNOWN_WEIGHT = 0.01  # of a token without a label, in the counts that Baum-Welch starts from
+_CPU = torch.device("cpu")
+
+
+class HmmRun:
+    """Works in float64. The pipeline holds the latest probabilities only after `store`."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        batch: SparseBatch,
+        tags: Tensor,
+        settings: Settings,
+        sequence_weights: Tensor | None = None,
+    ) -> None:
+        assert pipeline.states is not None and pipeline.symbols is not None
+        self._crf, self._states, self._symbols = pipeline.crf, pipeline.states, pipeline.symbols
+        device, (rows, states) = self._crf.weight.device, self._crf.weight.shape
+        self.plan = settings.plan(device)
+        self.epochs_done, self.tally = 0, Tally()
+        smoothing = torch.tensor(self.plan.smoothing, dtype=torch.float64, device=device)
+        require_iteration(batch.num_tokens, rows, states, smoothing)
+        if sequence_weights is not None and not sequence_weights.any():
+            raise ValueError("every sequence has the weight 0, so there is nothing to learn")
+
+        batch, tags = batch.to(device), tags.to(device)
+        barred = self._states.barred(tags, batch.sequence_offsets)
+        weights = None if sequence_weights is None else sequence_weights.to(device)
+        evidence = Evidence(batch, barred, self._states.constraints, weights)
+        prior = Tables(*map(smoothing.expand, [(states,), (states, states), (rows, states)]))
+        prior = prior.within(self._states.constraints)
+        self._pseudo_count = smoothing
+        self._is_single = torch.bincount(batch.attributes, minlength=rows) == 1
+        start = prior if evidence.settles_states else self._first_counts(evidence, tags, prior)
+        sizes = self._symbols.sizes
+        self._learning = BaumWelch(start.normalised(sizes), sizes, evidence, prior, _TOLERANCE)
+
+    @property
+    def finished(self) -> bool:
+        return self.epochs_done == self.plan.epochs or self._learning.converged
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(table.nbytes for table in self._learning.tables)
+
+    def epoch(self) -> Epoch:
+        began = time.perf_counter()
+        loss = -self._learning.iterate()
+        self.epochs_done += 1
+        return Epoch(self.epochs_done, self.plan.epochs, loss, time.perf_counter() - began)
+
+    @torch.no_grad()
+    def store(self) -> None:
+        """Good and Turing: a line's new symbols are as frequent as those that occurred once."""
+        counts, sizes = self._learning.counts, self._symbols.sizes
+        if self._symbols.others is not None:
+            singles = (counts.emissions - self._pseudo_count) * self._is_single[:, None]
+            added = torch.stack([block[:-1].sum(0) for block in singles.split(sizes)[:-1]])
+            others = self._symbols.others.to(added.device, torch.int64)
+            counts = counts._replace(emissions=counts.emissions.index_add(0, others, added))
+        start, transitions, emissions = counts.normalised(sizes)
+        self._crf.weight.copy_(emissions.log())
+        self._crf.weight[self._symbols.start] = start.log()
+        self._crf.transitions.copy_(transitions.log().where(self._crf._transition_mask, 0))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        objective = torch.tensor(self._learning.objective, dtype=torch.float64, device=_CPU)
+        return self._learning.counts._asdict() | {"objective": objective}
+
+    def load_state_dict(self, tensors: dict[str, Tensor], epochs_done: int) -> None:
+        learning, device = self._learning, self._crf.weight.device
+        learning.counts = Tables(*(tensors[name].to(device) for name in Tables._fields))
+        learning.tables = learning.counts.normalised(self._symbols.sizes)
+        learning.objective, self.epochs_done = float(tensors["objective"]), epochs_done
+
+    def _first_counts(self, evidence: Evidence, tags: Tensor, prior: Tables) -> Tables:
+        """Mostly the labelled tokens'. States that no label tells apart get random factors."""
+        assert evidence.barred is not None
+        shares = (~evidence.barred).double()
+        shares /= shares.sum(1, keepdim=True)
+        shares[tags == UNKNOWN_TAG] *= _UNKNOWN_WEIGHT
+        counts = evidence.counts(shares, len(prior.emissions)).within(evidence.constraints)
+        labels = self._states.labels.to(tags.device)
+        is_alike = ~torch.isin(labels, tags)
+        if not self._states.are_told_by_labels:
+            is_alike |= labels.bincount()[labels] > 1
+        generator = torch.Generator().manual_seed(self.plan.seed)
+
+        def jittered(table: Tensor) -> Tensor:
+            factors = torch.empty_like(table, device=_CPU).exponential_(generator=generator)
+            return table * factors.to(table.device).where(is_alike, 1)
+
+        return Tables(*map(jittered, counts)).plus(prior)
