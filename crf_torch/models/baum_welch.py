@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from crf_torch.chain import inference
+from crf_torch import _native
+from crf_torch.chain.call import ALL_GRADIENTS, Call
 from crf_torch.chain.constraints import Constraints, constrained
-from crf_torch.chain.inputs import Chain
+from crf_torch.chain.inputs import Chain, checked
+from crf_torch.chain.modes import Tensors
 from crf_torch.chain.room import require_room
 from crf_torch.data.batch import SparseBatch
 from crf_torch.sparse.linear import Design
+from crf_torch.sparse.runs import CPU_BYTES, runs_of
 
 _COPIES = 6  # of the tokens' scores and of the emission table, at the peak of an iteration
 
@@ -81,20 +85,23 @@ class Evidence(NamedTuple):
         chain = Chain(scores, transitions, start, offsets=self.batch.sequence_offsets)
         return constrained(chain, self.constraints)
 
+    def runs(self, emissions: Tensor) -> list[Evidence]:
+        """Views of whole sequences, in order, whose scores stay in the cache."""
+        symbols, states = emissions.shape
+        # Each run fills a table of counts, so it should have more tokens than that has rows.
+        size = min(states * emissions.dtype.itemsize, max(CPU_BYTES // (4 * symbols + 1), 1))
+        runs, token, sequence = [], 0, 0
+        for batch in runs_of(self.batch, symbols, size):
+            tokens = slice(token, token := token + batch.num_tokens)
+            sequences = slice(sequence, sequence := sequence + batch.num_sequences)
+            barred = None if self.barred is None else self.barred[tokens]
+            weights = None if self.weights is None else self.weights[sequences]
+            runs.append(Evidence(batch, barred, self.constraints, weights))
+        return runs
+
     def expected_counts(self, tables: Tables) -> tuple[Tables, float]:
         """And the log-likelihood."""
-        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller's mode
-            chain = self.chain(*(table.detach().log() for table in tables))
-            assert chain.start is not None
-            scores = [each.requires_grad_() for each in (chain.start, *chain[1::-1])]
-            values = inference.log_partition(chain)
-            weights = torch.ones_like(values) if self.weights is None else self.weights.to(values)
-            start, pairs, states = torch.autograd.grad(values, scores, weights)
-        values = values.detach().where(weights > 0, 0)
-        total = float((values.cpu().double() * weights.cpu()).sum())
-        if not math.isfinite(total):
-            raise impossible(values, "give the model no zeros where the data needs a probability")
-        return Tables(start, pairs, self._of_symbols(states, len(tables.emissions))), total
+        return _expected_counts(self.runs(tables.emissions), tables)
 
     def counts(self, states: Tensor, symbols: int) -> Tables:
         """Of tokens that are in each state with these probabilities [N, S], independently."""
@@ -108,7 +115,31 @@ class Evidence(NamedTuple):
 
     @property
     def settles_states(self) -> bool:
-        return self.barred is not None and bool(((~self.barred).sum(1) == 1).all())
+        if self.barred is None:
+            return False
+        tokens, states = self.barred.shape
+        has_one_each = int(self.barred.count_nonzero()) == tokens * (states - 1)
+        return has_one_each and not self.barred.all(1).any()
+
+    def _forward_backward(self, logs: Tables) -> tuple[Tables, Tensor]:
+        """The expected counts, and each sequence's log-probability [B].
+
+        It is one pass. Autograd would run the forward half twice, to get a value for each sequence.
+        """
+        chain = checked(self.chain(*logs))
+        inputs: Tensors = (*chain[:6], None)
+        like = chain.transitions
+        weights = like.new_ones(chain.sequences) if self.weights is None else self.weights.to(like)
+        call = Call(_native.operators("chain", like.device), False, wanted=ALL_GRADIENTS)
+        results: Any
+        if call.operators is None:
+            with torch.inference_mode(False), torch.no_grad():  # the reference needs autograd
+                inputs = tuple(each if each is None else each.clone() for each in inputs)
+                results = call.reference_values(inputs), *call.reference_gradients(inputs, weights)
+        else:
+            results = call.plain(inputs, weights)
+        values, states, pairs, start, _ = results
+        return Tables(start, pairs, self._of_symbols(states, len(logs.emissions))), values
 
     def _of_symbols(self, states: Tensor, symbols: int) -> Tensor:
         return Design(self.batch, symbols).spread(states)[0]
@@ -129,8 +160,9 @@ class BaumWelch:
         tolerance: float,
     ) -> None:
         symbols, states = tables.emissions.shape
-        require_iteration(evidence.batch.num_tokens, symbols, states, tables.start)
-        self.tables, self._sizes, self._evidence = tables, sizes, evidence
+        self.tables, self._sizes, self._runs = tables, sizes, evidence.runs(tables.emissions)
+        tokens = max(run.batch.num_tokens for run in self._runs)
+        require_iteration(tokens, symbols, states, tables.start)
         self._prior, self._tolerance = prior.within(evidence.constraints), tolerance
         self._only_counts = evidence.settles_states
         self.counts = self._prior  # from which `tables` came, with the prior's
@@ -138,14 +170,12 @@ class BaumWelch:
 
     def iterate(self) -> float:
         """Gives the objective from before the step; after counting, that of the result."""
-        evidence, old = self._evidence, self.tables
+        old = self.tables
         if self._only_counts:
-            assert evidence.barred is not None
-            counts = evidence.counts((~evidence.barred).to(old.start), len(old.emissions))
-            self._maximise(counts)
+            self._maximise(reduce(Tables.plus, (_settled_counts(run, old) for run in self._runs)))
             self.objective, self.converged = self.tables.log_probability(self.counts), True
             return self.objective
-        counts, likelihood = evidence.expected_counts(old)
+        counts, likelihood = _expected_counts(self._runs, old)
         before, self.objective = self.objective, likelihood + old.log_probability(self._prior)
         self._maximise(counts)
         self.converged = abs(self.objective - before) < self._tolerance * abs(self.objective)
@@ -154,6 +184,27 @@ class BaumWelch:
     def _maximise(self, counts: Tables) -> None:
         self.counts = counts.plus(self._prior)
         self.tables = self.counts.normalised(self._sizes, self.tables)
+
+
+def _settled_counts(evidence: Evidence, like: Tables) -> Tables:
+    assert evidence.barred is not None
+    return evidence.counts((~evidence.barred).to(like.start), len(like.emissions))
+
+
+def _expected_counts(runs: Sequence[Evidence], tables: Tables) -> tuple[Tables, float]:
+    logs, total, parts = Tables(*(table.detach().log() for table in tables)), None, []
+    for run in runs:
+        counts, values = run._forward_backward(logs)
+        total = counts if total is None else total.plus(counts)
+        if run.weights is not None:
+            weights = run.weights.to(values)
+            values = values.where(weights > 0, 0) * weights
+        parts.append(values)
+    values = torch.cat(parts).cpu().double()
+    if not math.isfinite(likelihood := float(values.sum())):
+        raise impossible(values, "give the model no zeros where the data needs a probability")
+    assert total is not None
+    return total, likelihood
 
 
 def require_iteration(tokens: int, symbols: int, states: int, like: Tensor) -> None:

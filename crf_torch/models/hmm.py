@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from crf_torch.chain import inference, sampling
 from crf_torch.chain.constraints import Constraints, check_constraints, constrained
 from crf_torch.chain.inputs import MAX_LABELS, Chain, Paths
-from crf_torch.data.batch import MAX_ATTRIBUTES, SparseBatch
+from crf_torch.chain.room import require_room
+from crf_torch.data.batch import MAX_ATTRIBUTES
+from crf_torch.models import saved_state
 from crf_torch.models.arguments import checked_amount, checked_whole
 from crf_torch.models.baum_welch import BaumWelch, Evidence, Tables, impossible, require_iteration
 from crf_torch.models.hmm_inputs import checked_distributions, pack_labels, pack_symbols
@@ -56,10 +58,11 @@ class HMM(nn.Module):
         check_constraints(constraints, states)
         self._constraints = constraints
         self.history: list[float] = []
+        self.converged = False
 
         like, symbols = torch.empty(0, dtype=torch.float64), sum(self.num_symbols)
         require_iteration(0, symbols, states, like)
-        drawn = like if generator is None else like.to(generator.device)
+        drawn = like if generator is None else like.new_empty(0, device=_device_of(generator))
         shapes = (states,), (states, states), (symbols, states)
         # Normalised exponentials are uniform over all distributions.
         counts = (drawn.new_empty(shape).exponential_(generator=generator) for shape in shapes)
@@ -100,6 +103,24 @@ class HMM(nn.Module):
         model._take(given)
         return model
 
+    @classmethod
+    def from_state_dict(cls, state_dict: Mapping[str, Tensor]) -> HMM:
+        """A copy of the model that gave `state_dict`, with its shape, dtype and device."""
+        for name in ("start", "state_labels", "num_symbols"):
+            if not isinstance(state_dict.get(name), Tensor):
+                raise ValueError(f"this is no state_dict of an HMM: it has no tensor {name!r}")
+        start = state_dict["start"]
+        with start.device:
+            model = cls(
+                len(start),
+                state_dict["num_symbols"].tolist(),
+                state_labels=state_dict["state_labels"].tolist(),
+                constraints=saved_state.saved_constraints(state_dict),
+                generator=torch.Generator(),
+            )
+        model.to(start).load_state_dict(state_dict)
+        return model
+
     @property
     def constraints(self) -> Constraints | None:
         return self._constraints
@@ -123,7 +144,8 @@ class HMM(nn.Module):
         """Counts if the labels settle every state; otherwise Baum-Welch, from the present model.
 
         `smoothing` is added to every count. It stops once an iteration changes the objective by
-        less than `tolerance` times its size. `history` then has each iteration's objective.
+        less than `tolerance` times its size. `history` then has each iteration's objective, and
+        `converged` says whether it stopped so.
         """
         smoothing = checked_amount("smoothing", smoothing)
         iterations = checked_whole("iterations", iterations, 1)
@@ -132,9 +154,11 @@ class HMM(nn.Module):
         if evidence.batch.num_tokens == 0:
             raise ValueError("the sequences have no tokens to learn from")
         tables = Tables(self.start, self.transitions, self.emissions.T.contiguous())
-        if evidence.settles_states and self._constraints is not None:
-            even = evidence.chain(*map(torch.zeros_like, tables))
-            _require_paths(inference.log_partition(even), "correct its labels")
+        if self._constraints is not None:  # counting wouldn't notice, and no start would help
+            zeros = [torch.zeros_like(table) for table in tables]
+            runs = evidence.runs(tables.emissions)
+            paths = torch.cat([inference.log_partition(run.chain(*zeros)) for run in runs])
+            _require_paths(paths, "the constraints allow no states with its labels and length")
         prior = Tables(*(table.new_tensor(smoothing).expand_as(table) for table in tables))
         learning = BaumWelch(tables, self.num_symbols, evidence, prior, tolerance)
         history: list[float] = []
@@ -143,7 +167,7 @@ class HMM(nn.Module):
         totals = [block.sum(0) for block in learning.counts.emissions.split(self.num_symbols)]
         self._take(learning.tables)
         self.unseen.copy_((smoothing / torch.stack(totals, 1)).nan_to_num(0))
-        self.history = history
+        self.history, self.converged = history, learning.converged
         return self
 
     def forward(self, sequences: Any, labels: Any = None) -> Tensor:
@@ -194,7 +218,12 @@ class HMM(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The symbols [n, length], or [n, length, attributes], and their states [n, length]."""
         n, length = checked_whole("n", n, 0), checked_whole("length", length, 0)
+        self._check_dtype()
         require_iteration(length, 0, self.num_states, self.start)
+        if generator is not None and _device_of(generator).type != self.start.device.type:
+            raise ValueError(
+                f"the generator is on {generator.device}, but the model is on {self.start.device}"
+            )
         nothing_seen = self.start.new_zeros(1, length, self.num_states)
         chain = Chain(nothing_seen, self.transitions.log(), self.start.log())
         states = sampling.sample(constrained(chain, self._constraints), n, generator)[:, 0]
@@ -214,21 +243,60 @@ class HMM(nn.Module):
         for own, new in zip((self.start, self.transitions, self.emissions.T), tables, strict=True):
             own.copy_(new)
 
-    def _evidence(self, sequences: Any, labels: Any, allow_new: bool) -> Evidence:
+    def _check_dtype(self) -> None:
         if self.start.dtype not in (torch.float32, torch.float64):
             raise ValueError(f"an HMM must be float32 or float64, got {self.start.dtype}")
-        batch: SparseBatch = pack_symbols(sequences, self.num_symbols, allow_new)
-        require_iteration(batch.num_tokens, 0, self.num_states, self.start)
+
+    def _evidence(self, sequences: Any, labels: Any, allow_new: bool) -> Evidence:
+        self._check_dtype()
+        batch = pack_symbols(sequences, self.num_symbols, allow_new)
         barred, device = None, self.start.device
         if labels is not None:
+            what = f"labels for {batch.num_tokens:,} tokens and {self.num_states:,} states"
+            require_room(batch.num_tokens * self.num_states, device, what, "use less data")
             tags = pack_labels(labels, batch, self.num_labels).to(device)
             barred = barred_states(tags, self.state_labels)
         return Evidence(batch.to(device), barred, self._constraints)
 
     def _chain(self, sequences: Any, labels: Any) -> Chain:
         evidence = self._evidence(sequences, labels, allow_new=True)
+        require_iteration(evidence.batch.num_tokens, 0, self.num_states, self.start)
         emissions = torch.cat([self.emissions.T, self.unseen.T]).log()
         return evidence.chain(self.start.log(), self.transitions.log(), emissions)
+
+    def _structure(self) -> dict[str, Tensor]:
+        """The entries of the state_dict that give the buffers their meaning."""
+        sizes = torch.tensor(self.num_symbols, device="cpu")
+        return {"num_symbols": sizes} | saved_state.constraint_entries(self._constraints)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        for name, entry in self._structure().items():
+            destination[prefix + name] = entry
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Loads nothing from a model of another structure."""
+        errors, own = rest[-1], self._structure()
+        own["state_labels"] = self.state_labels
+        if prefix + "start" in state_dict:
+            for name in dict.fromkeys([*own, *saved_state.CONSTRAINT_KEYS]):
+                if _values(own.get(name)) != _values(state_dict.get(prefix + name)):
+                    mend = "HMM.from_state_dict makes a model to match"
+                    errors.append(f"{prefix}{name} differs from the saved model's; {mend}")
+                    return
+        for name in self._structure():
+            state_dict.pop(prefix + name, None)  # PyTorch passes a copy
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _values(entry: Any) -> Any:
+    return entry.tolist() if isinstance(entry, Tensor) else entry
+
+
+def _device_of(generator: Any) -> torch.device:
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+    return generator.device
 
 
 def _require_paths(log_probabilities: Tensor, mend: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -26,8 +26,9 @@ def pack_symbols(sequences: Any, sizes: Sequence[int], allow_new: bool) -> Spars
     symbols, offsets = _joined(sequences, "symbols", len(sizes))
     limits = np.array(sizes)
     is_new = symbols >= limits
-    if len(bad := np.argwhere((symbols < _MISSING) | (is_new & (not allow_new)))):
-        token, attribute = bad[0]
+    is_bad = symbols < _MISSING if allow_new else is_new | (symbols < _MISSING)
+    if is_bad.any():
+        token, attribute = np.argwhere(is_bad)[0]
         whose = f" of attribute {attribute}" * (len(sizes) > 1)
         raise ValueError(
             f"{_place(offsets, token)}: the symbol {symbols[token, attribute]}{whose} is outside 0 "
@@ -37,17 +38,25 @@ def pack_symbols(sequences: Any, sizes: Sequence[int], allow_new: bool) -> Spars
     if is_new.any():
         numbers = np.where(is_new, limits.sum() + np.arange(len(sizes)), numbers)
     is_there = symbols != _MISSING
-    token_offsets = np.append(0, is_there.sum(1).cumsum())
-    arrays = numbers[is_there].astype(np.int32), token_offsets, offsets
+    if is_there.all():
+        entries, token_offsets = numbers.ravel(), np.arange(0, numbers.size + 1, len(sizes))
+    else:
+        entries, token_offsets = numbers[is_there], np.append(0, is_there.sum(1).cumsum())
+    arrays = entries.astype(np.int32), token_offsets, offsets
     return SparseBatch(*map(torch.from_numpy, arrays))
 
 
 def pack_labels(labels: Any, batch: SparseBatch, count: int) -> Tensor:
-    """int64 [N], with -1 for None."""
-    joined, offsets = _joined(labels, "labels", 1)
-    lengths, expected = np.diff(offsets), batch.sequence_offsets.diff().numpy()
-    if len(lengths) != len(expected):
-        raise ValueError(f"got labels for {len(lengths)} sequences, not {len(expected)}")
+    """int64 [N], with -1 for None, which may also stand for a whole sequence's labels."""
+    listed, expected = _listed(labels, "labels"), batch.sequence_offsets.diff().numpy()
+    if len(listed) != len(expected):
+        raise ValueError(f"got labels for {len(listed)} sequences, not {len(expected)}")
+    filled = [
+        np.full(length, UNKNOWN_TAG) if own is None else own
+        for own, length in zip(listed, expected, strict=True)
+    ]
+    joined, offsets = _joined(filled, "labels", 1)
+    lengths = np.diff(offsets)
     for b in np.flatnonzero(lengths != expected)[:1]:
         raise ValueError(f"sequence {b} has {expected[b]} tokens but {lengths[b]} labels")
     tags = joined[:, 0]
@@ -80,20 +89,44 @@ def checked_distributions(name: str, given: Any, shape: tuple[int | None, ...]) 
     return table / table.sum(-1, keepdim=True)
 
 
+def _listed(sequences: Any, name: str) -> list[Any]:
+    """The sequences, with arrays in place of tensors."""
+    if isinstance(sequences, Tensor):
+        sequences = sequences.numpy(force=True)
+    if isinstance(sequences, str | bytes) or not np.iterable(sequences):
+        raise TypeError(f"expected a list of sequences of {name}, got {type(sequences).__name__}")
+    return [each.numpy(force=True) if isinstance(each, Tensor) else each for each in sequences]
+
+
 def _joined(sequences: Any, name: str, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """[N, width], and the sequences' offsets."""
-    if isinstance(sequences, Tensor):
-        sequences = sequences.detach().cpu().numpy()
-    if isinstance(sequences, str | bytes) or not isinstance(sequences, Iterable):
-        raise TypeError(f"expected a list of sequences of {name}, got {type(sequences).__name__}")
-    rows = [_rows(sequence, b, name, width) for b, sequence in enumerate(sequences)]
+    rows = _listed(sequences, name)
+    joined = _joined_at_once(rows, width)
+    if joined is None:
+        rows = [_rows(sequence, b, name, width) for b, sequence in enumerate(rows)]
+        joined = np.concatenate([np.empty((0, width), np.int64), *rows])
     offsets = np.fromiter(accumulate(map(len, rows), initial=0), np.int64, len(rows) + 1)
-    return np.concatenate([np.empty((0, width), np.int64), *rows], dtype=np.int64), offsets
+    return joined, offsets
 
 
-def _rows(sequence: Any, number: int, name: str, width: int) -> NDArray[Any]:
+def _joined_at_once(sequences: list[Any], width: int) -> NDArray[np.int64] | None:
+    """None unless all are integers of the right shape; `_rows` then mends or explains."""
     try:
-        array = np.asarray(sequence.cpu() if isinstance(sequence, Tensor) else sequence)
+        joined = np.concatenate([each for each in sequences if len(each)])
+    except (TypeError, ValueError):
+        return None
+    if joined.dtype.kind not in "iub" or not _has_width(joined, width):
+        return None
+    return joined.reshape(-1, width).astype(np.int64, copy=False)
+
+
+def _has_width(array: NDArray[Any], width: int) -> bool:
+    return array.shape[1:] == (width,) or array.ndim == width == 1
+
+
+def _rows(sequence: Any, number: int, name: str, width: int) -> NDArray[np.int64]:
+    try:
+        array = np.asarray(sequence)
     except ValueError:
         raise ValueError(
             f"sequence {number}: its tokens differ in their number of {name}"
@@ -107,10 +140,10 @@ def _rows(sequence: Any, number: int, name: str, width: int) -> NDArray[Any]:
         )
     if array.size and array.dtype.kind not in "iub":
         raise TypeError(
-            f"sequence {number}: {name} must be integers, got {array.flat[0].__repr__():.40}; "
+            f"sequence {number}: {name} must be integers, got {array.item(0)!r:.40}; "
             'number them from 0, or use Tagger(model="hmm") for text'
         )
-    if len(array) and array.shape[1:] != (width,) and not (array.ndim == width == 1):
+    if len(array) and not _has_width(array, width):
         raise ValueError(
             f"sequence {number}: {name} must have shape [tokens{f', {width}' * (width > 1)}], "
             f"got {list(array.shape)}"

@@ -10,7 +10,7 @@ from crf_torch.chain.inputs import UNKNOWN_TAG
 
 def barred_states(tags: Tensor, state_labels: Tensor) -> Tensor:
     """bool [N, S]: the states that each token's label rules out."""
-    return (tags[:, None] != state_labels) & (tags != UNKNOWN_TAG)[:, None]
+    return (tags[:, None] != state_labels).logical_and_((tags != UNKNOWN_TAG)[:, None])
 
 
 def summed_by_label(of_states: Tensor, state_labels: Tensor, labels: int) -> Tensor:
