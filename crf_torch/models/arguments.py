@@ -1,4 +1,4 @@
-"""Checks of the numbers that a model's methods take."""
+"""Checks of the numbers and labels that a model's methods take."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import math
 from numbers import Real
 from typing import Any
 
-from crf_torch.chain.inputs import checked_count
+import torch
+from torch import Tensor
+
+from crf_torch.chain.inputs import UNKNOWN_TAG, checked_count
+from crf_torch.sparse.observed import check_label_range
 
 
 def checked_whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -21,3 +25,15 @@ def checked_amount(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, got {value!r}")
     return float(value)
+
+
+def check_known(labels: Tensor, count: int, device: torch.device) -> None:
+    """An MEMM's labels [N], for a batch on `device`. On a GPU this waits for it."""
+    if labels.device != device:
+        raise ValueError(f"the labels are on {labels.device}, but the batch is on {device}")
+    check_label_range(labels, count)
+    for token in (labels == UNKNOWN_TAG).nonzero()[:1, 0].tolist():
+        raise ValueError(
+            f"the label of token {token} is unknown (-1), but an MEMM's loss needs every label; "
+            "write -100 to remove the token, or maximise partial_log_likelihood"
+        )

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from crf_torch.data.attributes import merged_entries, renumber
 from crf_torch.data.batch import SparseBatch, offsets_of
+from crf_torch.models.arguments import check_known
 from crf_torch.models.sparse_crf import SparseCRF
 from crf_torch.sparse.observed import previous_tags
 from crf_torch.sparse.pattern import Pattern
@@ -32,7 +33,7 @@ class Classifier:
         self._memm, self._free = memm, memm._transition_mask
         labels, pattern = memm.num_labels, memm._pattern
         self._keys = None  # of its rows: attribute * (K + 1), plus 1 + any previous label
-        with torch.no_grad():
+        with torch.no_grad(), _CPU:  # whatever the default device
             if pattern is None:
                 self._first_label_row = memm.num_attributes
                 self.model = SparseCRF(memm.num_attributes + labels, labels, transitions=False)
@@ -49,6 +50,7 @@ class Classifier:
         """The classifier's attributes for the same tokens, on the same device."""
         memm, own = self._memm, batch.to(_CPU)
         check_entries(own, memm.num_attributes)
+        check_known(labels.cpu(), memm.num_labels, _CPU)
         (previous,) = previous_tags(own, labels.cpu(), memm.num_labels)
         follows = (previous >= 0) & bool(self._free.any())
         rows = (self._first_label_row + previous[follows]).int()

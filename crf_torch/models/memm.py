@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from crf_torch.chain import inference
-from crf_torch.chain.inputs import Chain
-from crf_torch.data.batch import SparseBatch, checked_labels
-from crf_torch.models.arguments import checked_amount, checked_whole
+from crf_torch.chain.inputs import IGNORED_TAG, Chain
+from crf_torch.chain.reference import log_sum_exp
+from crf_torch.chain.spans import span_log_probability
+from crf_torch.data.batch import SparseBatch, checked_labels, offsets_of
+from crf_torch.models.arguments import check_known, checked_amount, checked_whole
 from crf_torch.models.classifier import Classifier
 from crf_torch.models.scaling import IterativeScaling
 from crf_torch.models.sparse_crf import SparseCRF
@@ -28,6 +31,9 @@ class MEMM(SparseCRF):
     `edges`, each previous label has its own weights for those attributes; without, it has only its
     row of `transitions`. A first token's softmax takes the state weights alone.
     """
+
+    history: list[float]
+    converged: bool
 
     def __init__(
         self,
@@ -63,7 +69,8 @@ class MEMM(SparseCRF):
         """Generalised iterative scaling of the summed loss + l2 * |w|^2, from the present weights.
 
         It stops once an iteration lowers that by less than `tolerance` times its size. `history`
-        then has its value before each iteration. Any optimizer can minimise `loss` instead.
+        then has its value before each iteration, and `converged` says whether it stopped so. Any
+        optimizer can minimise `loss` instead.
         """
         l2, tolerance = checked_amount("l2", l2), checked_amount("tolerance", tolerance)
         iterations = checked_whole("iterations", iterations, 1)
@@ -78,24 +85,39 @@ class MEMM(SparseCRF):
             history.append(scaling.iterate())
         local.weight.copy_(scaling.weight)
         classifier.store()
-        self.history = history
+        self.history, self.converged = history, scaling.converged
         return self
+
+    def span_log_probability(
+        self, batch: SparseBatch, labels: Tensor, spans: Tensor, *, allowed: Tensor | None = None
+    ) -> Tensor:
+        chain, labels = super()._chain(batch), checked_labels(batch, labels)
+        # A token labelled -100 is as if deleted, so the softmaxes are those of the others.
+        live = (labels != IGNORED_TAG).to(batch.device)
+        pairs = chain.transitions if chain.transitions.ndim == 2 else chain.transitions[live]
+        kept = Chain(chain.emissions[live], pairs, offsets=offsets_of(live)[batch.sequence_offsets])
+        totals = torch.zeros_like(chain.emissions).index_put((live,), normalisers(kept))
+        return span_log_probability(self._normalised(batch, chain, totals, allowed), labels, spans)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", edges=False" * (not self._has_edges)
 
     def _set_up(self, *arguments: Any) -> None:
         super()._set_up(*arguments)
         if self.constraints is not None:
             raise ValueError("an MEMM takes no constraints; pass `allowed` to its methods instead")
-        self.history = []
+        self.history, self.converged = [], False
 
     def _likelihood(
         self, batch: SparseBatch, labels: Tensor, reduction: str, negate: bool
     ) -> Tensor:
         """Given the labels before them, tokens are independent: a chain with no transitions."""
         scores, labels = super()._chain(batch), checked_labels(batch, labels)
+        check_known(labels, self.num_labels, batch.device)
         (previous,) = previous_tags(batch, labels, self.num_labels)
         rows = previous.clamp(min=0)
         if scores.transitions.ndim == 2:
-            entering = scores.transitions[rows]
+            entering = embedding(rows, scores.transitions)  # indexing's backward has no fixed order
         else:
             entering = scores.transitions[torch.arange(len(rows), device=rows.device), rows]
         logits = scores.emissions + entering.where(previous[:, None] >= 0, 0)
@@ -105,7 +127,12 @@ class MEMM(SparseCRF):
 
     def _chain(self, batch: SparseBatch, allowed: Tensor | None = None) -> Chain:
         chain = super()._chain(batch)
-        emissions = chain.emissions - normalisers(chain)
+        return self._normalised(batch, chain, normalisers(chain), allowed)
+
+    def _normalised(
+        self, batch: SparseBatch, chain: Chain, totals: Tensor, allowed: Tensor | None
+    ) -> Chain:
+        emissions = chain.emissions - totals
         if allowed is not None:
             self._check(batch, allowed)
             emissions = emissions.where(allowed, -math.inf)
@@ -123,7 +150,8 @@ def normalisers(chain: Chain) -> Tensor:
     tokens, labels = emissions.shape
     size = max(1, _SCORES_AT_ONCE // labels**2)
     parts = zip(emissions.split(size), transitions.expand(tokens, -1, -1).split(size), strict=True)
-    after = torch.cat([(pairs + states[:, None]).logsumexp(2) for states, pairs in parts])
+    # Unlike torch.logsumexp, this one has a gradient of 0, and not NaN, where all are -inf.
+    after = torch.cat([log_sum_exp((pairs + states[:, None]).mT) for states, pairs in parts])
     is_first = emissions.new_zeros(tokens + 1, 1, dtype=torch.bool).index_fill_(0, offsets, True)
     own = emissions.logsumexp(1, keepdim=True).where(is_first[:-1], 0)
     totals = own + after.roll(-1, 0).where(~is_first[1:], 0)

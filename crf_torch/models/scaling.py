@@ -21,6 +21,7 @@ from torch import Tensor
 from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.chain.room import require_room
 from crf_torch.data.batch import SparseBatch
+from crf_torch.models.arguments import check_known
 from crf_torch.sparse.linear import Design
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.sparse.reference import token_of
@@ -56,6 +57,7 @@ class IterativeScaling:
             f"iterative scaling of {weight.numel():,} weights on {len(labels):,} tokens",
             "use observed weights, or another optimizer",
         )
+        check_known(labels, count, batch.device)
         if not (labels != IGNORED_TAG).any():
             raise ValueError("the training set has no labelled tokens")
         check_not_negative(batch, "iterative scaling", "use another optimizer")
