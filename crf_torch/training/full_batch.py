@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from crf_torch.chain.inputs import IGNORED_TAG
 from crf_torch.memory import require_memory
 from crf_torch.optim.minimizer import WORKING_VECTORS, Minimizer, Point
 from crf_torch.training.engine import State, Task, Weights, make_engine
@@ -50,13 +51,13 @@ class FullBatch:
         self._transitions = weights.transitions.clone()
         self._free = task.transition_mask.flatten().nonzero()[:, 0].to(weights.weight.device)
         initial = torch.cat([weights.weight.flatten(), self._transitions.take(self._free)])
-        counts, squares, label_counts = self._totals(task)
+        counts, squares, label_counts, tokens = self._totals(task)
         self._minimizer = Minimizer(
             initial,
             l1=l1,
             l2=l2,
             history=HISTORY,
-            tolerance=_FINE_TOLERANCE if label_counts.sum() <= _FEW_TOKENS else TOLERANCE,
+            tolerance=_FINE_TOLERANCE if tokens <= _FEW_TOKENS else TOLERANCE,
             floor=1.0,
             diagonal=self._preconditioner(task, l2, counts, squares, label_counts),
             agree=self._mean if reduce else None,
@@ -123,14 +124,16 @@ class FullBatch:
         )
 
     def _totals(self, task: Task) -> list[Tensor]:
-        """Over all workers: each attribute's count and sum of squares, and each label's count."""
+        """Over all workers: each attribute's count and sum of squares, each label's count, and
+        the number of tokens, whether or not their labels are known."""
         pattern, labels = task.pattern, self._transitions.shape[-1]
         rows = self._shape[0] if pattern is None else len(pattern.offsets) - 1
         totals = [row_totals(task.corpus, rows).flatten(), label_totals(task.labels, labels)]
+        totals.append((task.labels != IGNORED_TAG).sum().double().view(1))
         joined = torch.cat(totals).to(self._transitions.device)
         if self._reduce:
             self._reduce(joined)
-        return list(joined.split([rows, rows, labels]))
+        return list(joined.split([rows, rows, labels, 1]))
 
     def _preconditioner(
         self, task: Task, l2: float, counts: Tensor, squares: Tensor, label_counts: Tensor

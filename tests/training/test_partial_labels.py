@@ -11,10 +11,10 @@ import torch
 from crf_torch import Constraints, SparseBatch, SparseCRF
 from crf_torch.graph.settings import Settings as Propagation
 from crf_torch.sparse.pattern import Pattern, observed_transitions
-from crf_torch.training import Settings, health
+from crf_torch.training import Settings, full_batch, health
 from crf_torch.training.engine import Smd, State, Weights, make_engine
 from crf_torch.training.outcome import check_useful, objective
-from crf_torch.training.run import Run, _task
+from crf_torch.training.run import Run, _task, train_epochs
 from tests.sparse.corpora import (
     cells_of,
     dense_scores,
@@ -209,6 +209,14 @@ def test_lbfgs_stops_where_the_enumerated_objective_is_flat(device, kind):
     penalty = 2 * sum(each.square().sum() for each in w)
     assert reached == pytest.approx((loss + penalty).item(), rel=1e-5)
     assert max((a + 4 * b).abs().max() for a, b in zip(g, w, strict=True)) < 0.02
+
+
+def test_few_known_labels_do_not_make_a_corpus_small_to_lbfgs(monkeypatch):
+    def iterations(few_tokens):
+        monkeypatch.setattr(full_batch, "_FEW_TOKENS", few_tokens)
+        return len([*train_epochs(model_of("plain"), BATCH, TAGS, Settings(optimizer="lbfgs"))])
+
+    assert iterations(0) == iterations(int((TAGS >= 0).sum())) < iterations(len(TAGS))
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "smd", "lbfgs"])
