@@ -6,7 +6,8 @@ from crf_torch.selfcheck import training_results
 from tests.sanitizers.cases.chain import SHORT
 from tests.sanitizers.cases.sparse import FREQUENT, PATTERNS
 
-TESTS = ["tests/training/test_*engine*.py"]
+# Only the CPU engine has code for unknown labels, so its tests reach that, and no case does.
+TESTS = ["tests/training/test_*engine*.py", "tests/training/test_partial_labels.py"]
 
 
 def cases():
