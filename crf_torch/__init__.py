@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from crf_torch import distributions, functional, graph, optim
+    from crf_torch import active, distributions, functional, graph, optim
     from crf_torch import plots as plots
     from crf_torch import sklearn as sklearn
     from crf_torch.chain.constraints import Constraints
@@ -24,6 +24,7 @@ __all__ = [
     "SparseBatch",
     "SparseCRF",
     "Tagger",
+    "active",
     "distributions",
     "functional",
     "graph",
@@ -32,7 +33,7 @@ __all__ = [
 
 # Names are imported on first use, so that `crf-torch --help` doesn't wait for torch.
 # `import *` leaves out `plots`, which needs matplotlib, and `sklearn`, which would hide another.
-_SUBMODULES = ("distributions", "functional", "graph", "optim", "plots", "sklearn")
+_SUBMODULES = ("active", "distributions", "functional", "graph", "optim", "plots", "sklearn")
 _HOMES = {
     "CRF": "chain.layer",
     "Constraints": "chain.constraints",

@@ -3,12 +3,14 @@
 import click
 
 from crf_torch import __version__
+from crf_torch.cli.annotate import annotate
 from crf_torch.cli.convert import convert
 from crf_torch.cli.demo import demo
 from crf_torch.cli.evaluate import evaluate
 from crf_torch.cli.infer import infer
 from crf_torch.cli.inspect import inspect
 from crf_torch.cli.program import Program
+from crf_torch.cli.suggest import suggest
 from crf_torch.cli.system import build, info
 from crf_torch.cli.tag import tag
 from crf_torch.cli.train import train
@@ -20,5 +22,17 @@ def main() -> None:
     """Train and run conditional random fields. Start with `crf-torch demo`."""
 
 
-for _command in (demo, train, tag, evaluate, inspect, convert, infer, build, info):
+for _command in (
+    demo,
+    train,
+    tag,
+    evaluate,
+    inspect,
+    suggest,
+    annotate,
+    convert,
+    infer,
+    build,
+    info,
+):
     main.add_command(_command)

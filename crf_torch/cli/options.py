@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 POSITIVE = click.IntRange(min=1)
+SEED = click.IntRange(0, 2**64 - 1)
 INPUT = click.Path(readable=False, allow_dash=True)  # the readers report what is wrong with it
 
 encoding_option = click.option(
@@ -18,6 +19,19 @@ threads_option = click.option(
     type=click.IntRange(1, 1024),
     metavar="N",
     help="CPU threads; PyTorch's choice by default.",
+)
+template_option = click.option(
+    "--template",
+    type=INPUT,
+    metavar="FILE|PRESET",
+    help="A CRF++ template, or a preset: default, entities, conll2000, conll2000-edges, jnlpba, "
+    "hmm, memm.",
+)
+strategy_option = click.option(
+    "--strategy",
+    type=click.Choice(["margin", "entropy", "random", "largest-margin"]),
+    default="margin",
+    help="The smallest margin by default; the last two are controls.",
 )
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as a JSON object."
@@ -44,6 +58,13 @@ states_option = click.option(
     help="An HMM's states for each label, or in all if there are no labels. "
     "LABEL=N can be repeated, and leaves other labels one.",
 )
+
+
+def field_options(command: Any) -> Any:
+    label = "In CoNLL-U: what to predict; upos by default."
+    features = "In CoNLL-U: the template's columns; form by default."
+    command = click.option("--feature-columns", metavar="FIELD,...", help=features)(command)
+    return click.option("--label-column", metavar="FIELD", help=label)(command)
 
 
 def unknown_label_option(help: str) -> Any:

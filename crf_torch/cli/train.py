@@ -11,9 +11,11 @@ from crf_torch.cli.options import (
     POSITIVE,
     device_option,
     encoding_option,
+    field_options,
     inference_options,
     json_option,
     states_option,
+    template_option,
     threads_option,
     unknown_label_option,
 )
@@ -52,22 +54,9 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
     "columns conllu attributes crfsuite",
     "Of the data files; columns by default, or conllu for a FILE named so.",
 )
-@click.option(
-    "--label-column", metavar="FIELD", help="In CoNLL-U: what to predict; upos by default."
-)
-@click.option(
-    "--feature-columns",
-    metavar="FIELD,...",
-    help="In CoNLL-U: the template's columns; form by default.",
-)
+@field_options
 @encoding_option
-@click.option(
-    "--template",
-    type=INPUT,
-    metavar="FILE|PRESET",
-    help="A CRF++ template, or a preset: default, entities, conll2000, conll2000-edges, jnlpba, "
-    "hmm, memm.",
-)
+@template_option
 @_choice("--weights", "all observed", "Which combinations of attribute and label get a weight.")
 @click.option("--edges", is_flag=True, default=None, help="Without a template: add edge weights.")
 @click.option(

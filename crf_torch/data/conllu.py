@@ -56,12 +56,16 @@ def parse_conllu(text: str, name: str, first_line: int, fields: Sequence[str]) -
 
 def relabelled(text: str, indices: list[int], labels: list[str], field: str) -> str:
     """The text with each label in that field of its line, and a blank line after each sentence."""
-    lines, place = [line.strip(" \t") for line in text.split("\n")], FIELDS.index(field)
+    lines = [line.strip(" \t") for line in text.split("\n")]
     for index, label in zip(indices, labels, strict=True):
-        cells = list(filter(None, lines[index].split("\t")))
-        cells[place] = label
-        lines[index] = "\t".join(cells)
+        lines[index] = with_field(lines[index], field, label)
     return "".join("\n".join(run) + "\n\n" for filled, run in groupby(lines, bool) if filled)
+
+
+def with_field(line: str, field: str, cell: str) -> str:
+    cells = list(filter(None, line.strip(" \t").split("\t")))
+    cells[FIELDS.index(field)] = cell
+    return "\t".join(cells)
 
 
 def _word_ids(rows: Rows, name: str) -> NDArray[np.int64]:

@@ -15,6 +15,8 @@ from crf_torch.data.batch import gather_ranges
 from crf_torch.data.printing import counted
 from crf_torch.data.strings import Strings
 
+_ATTRIBUTES_OF_A_NAME = 3
+
 
 class Column(NamedTuple):
     """Token t's cell is `values[numbers[t]]`."""
@@ -149,6 +151,19 @@ class Corpus:
 
     def with_column(self, column: Column) -> "Corpus":
         return replace(self, columns=[*self.columns, column])
+
+    def without_labels_yet(self) -> "Corpus":
+        """With a column of labels added, all of them unknown."""
+        assert self.unknown is not None
+        return self.with_column(Column([self.unknown], np.zeros(self.tokens, np.int32)))
+
+    def name_of(self, token: int) -> str:
+        """Its first column, or its first attributes."""
+        if self.bags is None:
+            values, numbers = self.columns[0]
+            return values[numbers[token]]
+        own = self.bags.numbers[self.bags.offsets[token] : self.bags.offsets[token + 1]]
+        return " ".join(map(self.bags.names.at, own[:_ATTRIBUTES_OF_A_NAME].tolist()))
 
     def split(self, items: list[Any]) -> list[list[Any]]:
         """Divides one item per token into sequences, or into grids that are lists of rows."""

@@ -47,6 +47,11 @@ class Strings:
         offsets = np.append(0, np.cumsum(sizes[chosen]))
         return type(self)(torch.from_numpy(data), torch.from_numpy(offsets))
 
+    def at(self, number: int) -> str:
+        """One string of millions, without unpacking the others."""
+        offsets = self.offsets[number : number + 2]
+        return Strings(self.data[offsets[0] : offsets[1]], offsets - offsets[0]).tolist()[0]
+
     def tolist(self) -> list[str]:
         data = self.data.numpy().tobytes()
         return [data[begin:end].decode(*_CODEC) for begin, end in pairwise(self.offsets.tolist())]

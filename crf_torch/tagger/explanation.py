@@ -21,13 +21,12 @@ from crf_torch.models import SparseCRF
 from crf_torch.models.memm import MEMM, normalisers
 from crf_torch.tagger.building import collect
 from crf_torch.tagger.doubts import noting_doubts
-from crf_torch.tagger.inspection import Report, string_at
+from crf_torch.tagger.inspection import Report
 from crf_torch.tagger.matching import check_for_tagging
 from crf_torch.tagger.path_scores import PathScores
 from crf_torch.tagger.pipeline import Pipeline
 
 _CONTEXT = 5  # tokens on each side
-_ATTRIBUTES_OF_A_NAME = 3
 
 
 @torch.no_grad()
@@ -60,7 +59,7 @@ def explain_line(pipeline: Pipeline, corpus: Corpus, line: int) -> Report:
     paths = pipeline.state_labels[paths]
     return {
         "line": line,
-        "token": _name(sequence, at),
+        "token": sequence.name_of(at),
         "predicted": labels[paths[0, at]],
         "probability": probabilities[paths[0, at]],
         "runner_up": None if len(paths) == 1 else labels[paths[1, at]],
@@ -77,7 +76,7 @@ def explain_line(pipeline: Pipeline, corpus: Corpus, line: int) -> Report:
         "context": [
             {
                 "line": int(_lines(sequence)[t]),
-                "token": _name(sequence, t),
+                "token": sequence.name_of(t),
                 "file_label": file_labels[t],
                 "labels": [labels[label] for label in paths[:, t]],
             }
@@ -118,16 +117,6 @@ def _file_labels(pipeline: Pipeline, sequence: Corpus) -> list[str | None]:
     may_be_new = pipeline.template is not None and not pipeline.more_columns
     markers = (UNKNOWN_LABEL, sequence.unknown)
     return [c if c in known or (may_be_new and c not in markers) else None for c in cells]
-
-
-def _name(sequence: Corpus, token: int) -> str:
-    """Its first column, or its first attributes."""
-    if sequence.bags is None:
-        values, numbers = sequence.columns[0]
-        return values[numbers[token]]
-    bags = sequence.bags
-    numbers = bags.numbers[bags.offsets[token] : bags.offsets[token + 1]]
-    return " ".join(string_at(bags.names, n) for n in numbers[:_ATTRIBUTES_OF_A_NAME].tolist())
 
 
 def _best_paths(
@@ -202,7 +191,7 @@ def _terms(
     def add_attributes(kind: str, scores: PathScores, token: int, on_edges: bool) -> None:
         attributes, values, amounts = scores.of_attributes(np.array([token]), on_edges)
         for attribute, value, row in zip(attributes.tolist(), values, amounts, strict=True):
-            add(kind, row, string_at(pipeline.dictionary, attribute), float(value))
+            add(kind, row, pipeline.dictionary.at(attribute), float(value))
 
     add_attributes("state", directions[0], at, on_edges=False)
     for side, direction, neighbour in _edges(batch, at):
@@ -230,4 +219,4 @@ def _unknown_attributes(pipeline: Pipeline, sequence: Corpus, at: int) -> list[s
     batch, names = collect(sequence, pipeline.template, pipeline.options)
     own = batch.attributes[batch.token_offsets[at] : batch.token_offsets[at + 1]]
     is_unknown = pipeline.dictionary.look_up(names)[own] < 0
-    return [string_at(names, number) for number in own[is_unknown].tolist()]
+    return [names.at(number) for number in own[is_unknown].tolist()]

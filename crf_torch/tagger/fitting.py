@@ -14,6 +14,7 @@ from crf_torch.tagger.checkpoints import Checkpoints
 from crf_torch.tagger.doubts import Doubts, warn_of_training
 from crf_torch.tagger.history import EpochRecord, progress_display, record_from_dict
 from crf_torch.tagger.hmm_run import HmmRun
+from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.sharding import build_shard, own_sequences
 from crf_torch.training.engine import Weights
@@ -71,7 +72,7 @@ class Fitting:
             "sequence_weights": self._factors,
             "propagation": pipeline.options.propagation,
         }
-        self._run = self._new_run(settings, keeps_best=dev is not None)
+        self._run = self._new_run(settings, recipe.start, keeps_best=dev is not None)
         self.checkpoints = None
         if checkpoint is not None and workers.is_first:
             identity = inputs | self._describe_run() | {"the dev data": dev and dev.digest()}
@@ -116,10 +117,12 @@ class Fitting:
         plan, data = self._run.plan, (self.pipeline.crf, self._batch, self._tags)
         return objective(*data, plan.l2, plan.l1, self._workers, **self._terms)
 
-    def _new_run(self, settings: Settings, keeps_best: bool) -> Run | HmmRun:
+    def _new_run(
+        self, settings: Settings, start: Pipeline | None, keeps_best: bool
+    ) -> Run | HmmRun:
         pipeline = self.pipeline
         if pipeline.states is not None:
-            return HmmRun(pipeline, self._batch, self._tags, settings, self._factors)
+            return HmmRun(pipeline, self._batch, self._tags, settings, self._factors, start)
         kind = MemmRun if pipeline.options.model == "memm" else Run
         data = pipeline.crf, self._batch, self._tags
         return kind(*data, settings, self._workers, keeps_best, **self._terms)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crf_torch.chain.inputs import UNKNOWN_TAG
 from crf_torch.data.batch import SparseBatch
-from crf_torch.data.corpus import Column, Corpus
+from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
 from crf_torch.models.baum_welch import require_iteration
 from crf_torch.tagger.building import choose_template, make_model
@@ -21,12 +21,18 @@ from crf_torch.tagger.symbols import collect_symbols
 
 
 def build_hmm(
-    corpus: Corpus, template: FilePath | None, options: ModelOptions, device: torch.device
+    corpus: Corpus,
+    template: FilePath | None,
+    options: ModelOptions,
+    device: torch.device,
+    earlier: Pipeline | None = None,
 ) -> tuple[Pipeline, SparseBatch, Tensor]:
-    """The pipeline on `device`, and the corpus's symbols and tags."""
+    """The pipeline on `device`, and the corpus's symbols and tags.
+
+    An `earlier` HMM of the same tokens saves collecting their symbols again.
+    """
     if options.states is not None and options.has_template and len(corpus.columns) == 1:
-        markers = Column([USUAL_MARKER], np.zeros(corpus.tokens, np.int32))
-        corpus = replace(corpus.with_column(markers), unknown=USUAL_MARKER)
+        corpus = replace(corpus, unknown=USUAL_MARKER).without_labels_yet()
     check_training_data(corpus, needs_labels=options.states is None)
     _check_values(corpus)
     found, numbers = corpus.known_labels()
@@ -37,8 +43,11 @@ def build_hmm(
     ranks = {label: rank for rank, label in enumerate(labels)}
     tags = torch.from_numpy(np.array([*map(ranks.__getitem__, found), UNKNOWN_TAG]).take(numbers))
 
-    rules = choose_template(corpus, template, options)
-    dictionary = collect_symbols(corpus, rules, options.min_frequency)
+    if earlier is None:
+        rules = choose_template(corpus, template, options)
+        dictionary = collect_symbols(corpus, rules, options.min_frequency)
+    else:
+        rules, dictionary = earlier.template, earlier.dictionary
     states = HiddenStates.of(labels, options.states)
     count = len(states.names)
     require_iteration(0, len(dictionary), count, torch.empty(0, dtype=torch.float64, device=device))

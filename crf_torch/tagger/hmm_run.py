@@ -21,7 +21,11 @@ _CPU = torch.device("cpu")
 
 
 class HmmRun:
-    """Works in float64. The pipeline holds the latest probabilities only after `store`."""
+    """Works in float64. The pipeline holds the latest probabilities only after `store`.
+
+    An `earlier` HMM has the same symbols and some of the labels. Its states keep their roles within
+    each label. Its guesses at the labels are dropped, since Baum-Welch would only entrench them.
+    """
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class HmmRun:
         tags: Tensor,
         settings: Settings,
         sequence_weights: Tensor | None = None,
+        earlier: Pipeline | None = None,
     ) -> None:
         assert pipeline.states is not None and pipeline.symbols is not None
         self._crf, self._states, self._symbols = pipeline.crf, pipeline.states, pipeline.symbols
@@ -49,7 +54,9 @@ class HmmRun:
         prior = prior.within(self._states.constraints)
         self._pseudo_count = smoothing
         self._is_single = torch.bincount(batch.attributes, minlength=rows) == 1
-        start = prior if evidence.settles_states else self._first_counts(evidence, tags, prior)
+        start = prior
+        if not evidence.settles_states:
+            start = self._first_counts(evidence, tags, prior, earlier)
         sizes = self._symbols.sizes
         self._learning = BaumWelch(start.normalised(sizes), sizes, evidence, prior, _TOLERANCE)
 
@@ -91,21 +98,35 @@ class HmmRun:
         learning.tables = learning.counts.normalised(self._symbols.sizes)
         learning.objective, self.epochs_done = float(tensors["objective"]), epochs_done
 
-    def _first_counts(self, evidence: Evidence, tags: Tensor, prior: Tables) -> Tables:
-        """Mostly the labelled tokens'. States that no label tells apart get random factors."""
+    def _first_counts(
+        self, evidence: Evidence, tags: Tensor, prior: Tables, earlier: Pipeline | None
+    ) -> Tables:
+        """Mostly the labelled tokens'. States that nothing tells apart get random factors."""
         assert evidence.barred is not None
-        shares = (~evidence.barred).double()
-        shares /= shares.sum(1, keepdim=True)
-        shares[tags == UNKNOWN_TAG] *= _UNKNOWN_WEIGHT
-        counts = evidence.counts(shares, len(prior.emissions)).within(evidence.constraints)
-        labels = self._states.labels.to(tags.device)
+        shares, labels = (~evidence.barred).double(), self._states.labels.to(tags.device)
         is_alike = ~torch.isin(labels, tags)
         if not self._states.are_told_by_labels:
             is_alike |= labels.bincount()[labels] > 1
+            if earlier is not None:
+                ranks = {name: rank for rank, name in enumerate(self._states.names)}
+                old = tags.new_tensor([ranks[name] for name in earlier.state_names])
+                shares[:, old] *= _roles(earlier, evidence.batch, ~evidence.barred[:, old])
+                is_alike[old] = False
+        shares /= shares.sum(1, keepdim=True)
+        shares[tags == UNKNOWN_TAG] *= _UNKNOWN_WEIGHT
+        counts = evidence.counts(shares, len(prior.emissions)).within(evidence.constraints)
         generator = torch.Generator().manual_seed(self.plan.seed)
+        for table in counts:
+            factors = torch.empty_like(table[..., is_alike], device=_CPU)
+            table[..., is_alike] *= factors.exponential_(generator=generator).to(table.device)
+        return counts.plus(prior)
 
-        def jittered(table: Tensor) -> Tensor:
-            factors = torch.empty_like(table, device=_CPU).exponential_(generator=generator)
-            return table * factors.to(table.device).where(is_alike, 1)
 
-        return Tables(*map(jittered, counts)).plus(prior)
+@torch.no_grad()
+def _roles(hmm: Pipeline, batch: SparseBatch, allowed: Tensor) -> Tensor:
+    """[N, S]: each state's probability, over the mean of those of its label."""
+    assert hmm.states is not None
+    has_new_label = ~allowed.any(1, keepdim=True)
+    beliefs = hmm.crf.marginals(batch, allowed=allowed | has_new_label).clamp_(min=1e-30)
+    labels = hmm.states.labels.to(batch.device)
+    return beliefs / (hmm.states.by_label(beliefs) / labels.bincount())[:, labels]

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crf_torch.data.neighbours import DIRECTIONS
-from crf_torch.data.strings import Strings
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.strongest import Strongest, strongest
 
@@ -45,12 +44,6 @@ def describe_model(pipeline: Pipeline, top: int) -> Report:
     }
 
 
-def string_at(strings: Strings, number: int) -> str:
-    """One string of millions, without unpacking the others."""
-    offsets = strings.offsets[number : number + 2]
-    return Strings(strings.data[offsets[0] : offsets[1]], offsets - offsets[0]).tolist()[0]
-
-
 def _hidden_states(pipeline: Pipeline) -> Report:
     if pipeline.symbols is None:
         return {}
@@ -85,7 +78,7 @@ def _strongest_weights(pipeline: Pipeline, top: int) -> Report:
             attribute = int(pattern.offsets.numpy().searchsorted(index, side="right")) - 1
             column = int(pattern.columns[index])
         previous = {} if column < count else {"previous": labels[column // count - 1]}
-        name = string_at(pipeline.dictionary, attribute)
+        name = pipeline.dictionary.at(attribute)
         return {"attribute": name, **previous, "weight": float(weights[index])}
 
     strengths = weights if pipeline.states is None else _telling_symbols(pipeline)

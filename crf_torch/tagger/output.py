@@ -21,7 +21,7 @@ def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
     if name == "-" or name.endswith(os.sep) or (target.exists() and not target.is_file()):
         raise ValueError(f"{name}: a model must be saved as a regular file; give a file's name")
     if target.exists():
-        if any(_is_same_file(target, source) for source in inputs):
+        if any(is_same_file(target, source) for source in inputs):
             raise ValueError(f"{name} is also an input; save the model under another name")
         if not os.access(target, os.W_OK):
             raise PermissionError(f"{name} is read-only; save the model under another name")
@@ -103,7 +103,7 @@ def _is_in_use(folder: Path) -> bool:
         return not isinstance(error, psutil.NoSuchProcess)
 
 
-def _is_same_file(target: Path, source: FilePath) -> bool:
+def is_same_file(target: FilePath, source: FilePath) -> bool:
     with suppress(OSError):
-        return os.path.samestat(target.stat(), os.stat(0 if source == "-" else source))
+        return os.path.samestat(os.stat(target), os.stat(0 if source == "-" else source))
     return False

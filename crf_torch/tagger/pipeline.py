@@ -106,12 +106,17 @@ class Pipeline:
         """The corpus's attributes, on the model's device."""
         options = self.options
         if options.places_attributes:
-            batch, names = collect_placed(corpus, self.template, options.edges, options.untied)
-            batch = renumber(batch, self.dictionary.look_up(names))
-        elif self.template is None:
-            batch = find_bags(corpus, self.dictionary)
-        else:
-            batch = find_attributes(self.template, corpus, self.dictionary)
+            found = collect_placed(corpus, self.template, options.edges, options.untied)
+            return self.index_collected(*found)
+        if self.template is None:
+            return self._ready(find_bags(corpus, self.dictionary))
+        return self._ready(find_attributes(self.template, corpus, self.dictionary))
+
+    def index_collected(self, batch: SparseBatch, names: Dictionary) -> SparseBatch:
+        """The same, from attributes that have numbers of their own."""
+        return self._ready(renumber(batch, self.dictionary.look_up(names)))
+
+    def _ready(self, batch: SparseBatch) -> SparseBatch:
         if self.symbols is not None:
             batch = self.symbols.completed(batch)
         device = self.crf.weight.device

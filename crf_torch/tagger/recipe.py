@@ -124,7 +124,7 @@ class Recipe:
     def build(self, corpus: Corpus) -> tuple[Pipeline, SparseBatch, Tensor]:
         """The pipeline before training, and the corpus's attributes and tags."""
         if self.options.model == "hmm":
-            return build_hmm(corpus, self.template, self.options, self.device)
+            return build_hmm(corpus, self.template, self.options, self.device, self.start)
         if self.start is None:
             return build_pipeline(corpus, self.template, self.options, self.device)
         return grow(self.start, corpus, self.device)

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from copy import copy, deepcopy
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -164,8 +165,8 @@ class Tagger:
             raise ValueError("resume needs the path of the checkpoint")
         recipe = self._recipe(None if init is None else self._initial_model(init), data)
         options = recipe.options
-        corpus = _read(data, labels, options, encoding)
-        held_out = None if dev is None else _read(dev, dev_labels, options, encoding, "dev")
+        corpus = read_data(data, labels, options, encoding)
+        held_out = None if dev is None else read_data(dev, dev_labels, options, encoding, "dev")
         fitting = Fitting(corpus, held_out, recipe, checkpoint)
         fitting.run(progress, resume)
         self._pipeline, self._learner, self._history = fitting.pipeline, None, fitting.history
@@ -182,7 +183,7 @@ class Tagger:
         tagger stays as it was.
         """
         learner = self._learner or self._recipe(self._pipeline, data).learner()
-        tally = learner.learn(_read(data, labels, learner.model_options, encoding))
+        tally = learner.learn(read_data(data, labels, learner.model_options, encoding))
         self._pipeline, self._learner = None, learner
         self._inputs |= _paths(data, template_file(self._template))
         warn_of_training(tally, "in this pass")
@@ -305,6 +306,15 @@ class Tagger:
         template = None if is_own or self._template == "default" else self._template
         return Recipe.of(template, self._options, self._device, start, data)
 
+    def _with_model(self, pipeline: Pipeline, data: Data) -> "Tagger":
+        """A tagger of the same options, which holds a copy of a model that was fitted to `data`."""
+        tagger = copy(self)
+        tagger._pipeline = replace(pipeline, crf=deepcopy(pipeline.crf))
+        tagger._options = self._options | {"unknown_label": pipeline.options.unknown_label}
+        tagger._learner, tagger._history = None, []
+        tagger._inputs = _paths(data, template_file(self._template))
+        return tagger
+
     def _initial_model(self, init: "Tagger | FilePath") -> Pipeline:
         return init._fitted() if isinstance(init, Tagger) else load_model(init, self._device)
 
@@ -319,7 +329,7 @@ class Tagger:
         self, data: Data, labels: Labels | None, encoding: str, labelled: bool = False
     ) -> tuple[Pipeline, Corpus]:
         options = self._learner.model_options if self._learner else self._fitted().options
-        corpus = _read(data, labels, options, encoding, known=None if labelled else self.labels)
+        corpus = read_data(data, labels, options, encoding, known=None if labelled else self.labels)
         return self._learner.pipeline_for(corpus) if self._learner else self._fitted(), corpus
 
 
@@ -331,7 +341,7 @@ def _paths(*sources: object) -> set[str]:
     return {os.path.abspath(each) for each in sources if isinstance(each, str | os.PathLike)}
 
 
-def _read(
+def read_data(
     data: Data,
     labels: Labels | None,
     options: ModelOptions,

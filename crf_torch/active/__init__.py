@@ -1,0 +1,7 @@
+"""Active learning: which tokens to label next. docs/active.md is the manual."""
+
+from crf_torch.active.learner import ActiveLearner
+from crf_torch.active.questions import Question
+from crf_torch.active.strategies import choose
+
+__all__ = ["ActiveLearner", "Question", "choose"]

@@ -1,0 +1,177 @@
+"""The work of `crf-torch annotate`: questions, answers and refits, from a file to a saved model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from crf_torch.active import dialogue
+from crf_torch.active.answers_file import AnswersFile, claimed
+from crf_torch.active.pool import Pool, with_marker
+from crf_torch.active.questions import Question
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.files import read_text
+from crf_torch.data.formats import check_name
+from crf_torch.data.presets import template_file
+from crf_torch.data.printing import counted
+from crf_torch.tagger.checks import usable_device
+from crf_torch.tagger.layout import check_file_export
+from crf_torch.tagger.model_file import save_model
+from crf_torch.tagger.output import check_output
+from crf_torch.tagger.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Terminal:
+    show: Callable[[str], None]
+    say: Callable[[str], None]  # a message
+    read: Callable[[list[str]], str | None]  # a line, with these labels to complete; None ends
+
+
+@dataclass(frozen=True, kw_only=True)
+class Annotation:
+    """The command's arguments. `options` are those of ModelOptions and Settings."""
+
+    file: str
+    output: str
+    answers: str | None
+    labels: list[str]
+    unlabelled: bool
+    strategy: str
+    template: str | None
+    encoding: str
+    device: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, **arguments: Any) -> Annotation:
+        own = {f.name: arguments.pop(f.name) for f in fields(cls) if f.name != "options"}
+        return cls(**own, options=arguments)
+
+    def run(self, terminal: Terminal) -> None:
+        device = usable_device(self.device)
+        recipe = with_marker(Recipe.of(self.template, self.options, device, data=self.file))
+        options = recipe.options
+        for label in self.labels:
+            dialogue.checked_label(label, str(options.unknown_label))
+        path = self.answers or f"{self.output}.answers{'.conllu' * (options.format == 'conllu')}"
+        template = self.template and template_file(self.template)
+        inputs = [self.file, *[str(template)] * bool(template)]
+        check_name(self.file, options.format)
+        check_name(path, options.format)
+        check_output(self.output, inputs)
+
+        text = read_text(self.file, self.encoding)
+        corpus = options.parse(text, self.file, 1)
+        has_labels = self._has_labels(corpus, options.format)
+        corpus = corpus if has_labels else corpus.without_labels_yet()
+        with claimed(path, [*inputs, self.output]):
+            answers = AnswersFile(path, text, corpus, options, has_labels)
+            pool = Pool(answers.resumed(), recipe)
+            terminal.say(f"{counted(pool.labelled, 'token')} labelled; answers go to {path}")
+            terminal.show(dialogue.wrapped(dialogue.HELP) + "\n")
+            loop = _Loop(pool, answers, self.labels, self.strategy, terminal)
+            try:
+                loop.run()
+            finally:
+                if loop.answered:
+                    terminal.say(f"{counted(loop.answered, 'new answer')} in {path}")
+        pipeline = pool.fitted()
+        if pipeline is None:
+            terminal.say("no token has a label, so no model was saved")
+            return
+        save_model(pipeline, self.output)
+        terminal.say(f"saved {self.output}, from {counted(pool.labelled, 'labelled token')}")
+
+    def _has_labels(self, corpus: Corpus, format: str) -> bool:
+        if corpus.tokens == 0:
+            raise ValueError(f"{corpus.name} has no tokens to label")
+        if format == "conllu" and self.unlabelled:
+            raise ValueError("CoNLL-U has a field for the label; leave out --unlabelled")
+        if self.unlabelled or len(corpus.columns) == 1:
+            return False
+        check_file_export(corpus)
+        if corpus.is_labelled().all():
+            mend = "; or pass --unlabelled if it has no labels" * (format != "conllu")
+            raise ValueError(
+                f"{corpus.name}: no token has {corpus.unknown} for its label; write that where "
+                f"the label is unknown, or name your marker with --unknown-label{mend}"
+            )
+        return True
+
+
+class _Loop:
+    def __init__(
+        self, pool: Pool, answers: AnswersFile, labels: list[str], strategy: str, terminal: Terminal
+    ) -> None:
+        self._pool, self._answers, self._announced = pool, answers, labels
+        self._strategy, self._terminal = strategy, terminal
+        self._done: list[tuple[Question, str | None]] = []  # None for a skip
+
+    @property
+    def answered(self) -> int:
+        return sum(label is not None for _, label in self._done)
+
+    def run(self) -> None:
+        question = self._next()
+        while question is not None or self._done:
+            reply = self._ask(question)
+            if reply.action == "quit":
+                return
+            if reply.action == "undo":
+                question = self._undo()
+            elif question is not None:
+                self._settle(question, reply.label or None)
+                question = self._next()
+        self._terminal.say("every token has a label")
+
+    def _next(self) -> Question | None:
+        return next(iter(self._pool.ask(1, self._strategy)), None)
+
+    def _settle(self, question: Question, label: str | None) -> None:
+        token = self._pool.token_of(question)
+        if label is None:
+            self._pool.is_skipped[token] = True
+        else:
+            self._answers.record(token, label)
+            self._pool.answer(token, label)
+        self._done.append((question, label))
+
+    def _undo(self) -> Question:
+        question, label = self._done[-1]
+        token = self._pool.token_of(question)
+        if label is not None:
+            self._answers.record(token, None)
+            self._pool.answer(token, None)
+        self._pool.is_skipped[token] = False
+        self._done.pop()
+        self._terminal.say(f"took back {'the skip' if label is None else label}")
+        return question
+
+    def _ask(self, question: Question | None) -> dialogue.Reply:
+        """Until the reply can be acted on. Without a question, that is only an undo or the end."""
+        terminal, corpus = self._terminal, self._pool.corpus()
+        if question is None:
+            terminal.show("\nNo token is left to ask about. u undoes, and anything else ends.\n")
+            is_undo = (terminal.read([]) or "").strip() in ("u", "undo")
+            return dialogue.Reply("undo" if is_undo else "quit")
+        labels = list(dict.fromkeys([*self._announced, *self._pool.label_names]))
+        menu = dialogue.Menu(question, labels, bool(self._announced), str(corpus.unknown))
+        terminal.show(dialogue.question_text(corpus, question, menu, self._pool.labelled))
+        while (typed := terminal.read(labels)) is not None:
+            try:
+                reply = menu.reply(typed)
+            except ValueError as error:
+                terminal.say(str(error))
+                continue
+            if reply.action == "help":
+                listed = f"Labels: {' '.join(labels) or 'none yet'}"
+                terminal.show(f"{dialogue.wrapped(dialogue.HELP)}\n{dialogue.wrapped(listed)}\n")
+            elif reply.action == "undo" and not self._done:
+                terminal.say(f"nothing to undo; edit {self._answers.path} for earlier answers")
+            else:
+                if reply.action == "label" and reply.label not in labels:
+                    terminal.say(f"{reply.label} is a new label{menu.guess(reply.label)}")
+                return reply
+        return dialogue.Reply("quit")

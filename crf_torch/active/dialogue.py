@@ -1,0 +1,89 @@
+"""What `annotate` shows, and what a typed reply means."""
+
+from __future__ import annotations
+
+import textwrap
+from difflib import get_close_matches
+from itertools import islice
+from typing import NamedTuple
+
+from crf_torch.active.questions import Question, context
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.printing import printable_line
+from crf_torch.tagger.tables import screen_width, table
+
+HELP = (
+    "Type a label or its number. s skips, u undoes, q quits, ? lists the labels, and =NAME is "
+    "always a label."
+)
+_COMMANDS = {key: name for name in ("skip", "undo", "quit") for key in (name, name[0])}
+_COMMANDS |= {"?": "help", "help": "help"}
+_REACH = 12  # tokens on each side
+_CHOICES = 5
+_BAR = 20  # characters, for a probability of 1
+_LONGEST_LABEL = 200
+
+
+class Reply(NamedTuple):
+    action: str  # label, skip, undo, quit or help
+    label: str = ""
+
+
+class Menu:
+    """The `labels` that are in use or were announced. If `is_closed`, there may be no others."""
+
+    def __init__(self, question: Question, labels: list[str], is_closed: bool, marker: str) -> None:
+        self._labels, self._is_closed, self._marker = labels, is_closed, marker
+        self._probabilities = question.probabilities
+        self._choices = list(islice(dict.fromkeys([*question.probabilities, *labels]), _CHOICES))
+        self._has_numbers = not any(label.isdecimal() for label in labels)
+
+    def text(self) -> str:
+        rows = []
+        for number, label in enumerate(self._choices, 1):
+            p = self._probabilities.get(label)
+            chance = ["", ""] if p is None else [f"{p:.2f}", "#" * round(_BAR * p)]
+            rows.append(["", str(number) * self._has_numbers, label, *chance])
+        return table(rows, left=(2, 4))
+
+    def reply(self, typed: str) -> Reply:
+        """Raises a ValueError that says what to type instead."""
+        typed = typed.strip()
+        if typed in self._labels:
+            return Reply("label", typed)
+        if typed in _COMMANDS or not typed:
+            return Reply(_COMMANDS.get(typed, "help"))
+        if typed.isdecimal() and self._has_numbers and self._choices:
+            if len(typed) > 9 or not 1 <= int(typed) <= len(self._choices):
+                raise ValueError(f"the numbers go from 1 to {len(self._choices)}; =N is a label")
+            return Reply("label", self._choices[int(typed) - 1])
+        label = checked_label(typed.removeprefix("="), self._marker)
+        if self._is_closed and label not in self._labels:
+            raise ValueError(f"{label} is none of the labels{self.guess(label)}; ? lists them")
+        return Reply("label", label)
+
+    def guess(self, label: str) -> str:
+        close = get_close_matches(label, self._labels, 1)
+        return f" (did you mean {close[0]}?)" if close else ""
+
+
+def checked_label(label: str, marker: str) -> str:
+    if label == marker:
+        raise ValueError(f"{marker} marks an unknown label, so it can't be one")
+    if label.split() != [label] or not label.isprintable() or len(label) > _LONGEST_LABEL:
+        raise ValueError(
+            f"a label is 1 to {_LONGEST_LABEL} printable characters without blanks, "
+            f"got {label[:40]!r}"
+        )
+    return label
+
+
+def question_text(corpus: Corpus, question: Question, menu: Menu, labelled: int) -> str:
+    heading = f"{corpus.name}, line {question.line} ({labelled:,} of {corpus.tokens:,} labelled)"
+    lines = ["", printable_line(heading), wrapped(context(corpus, question, _REACH)), menu.text()]
+    return "\n".join(lines).rstrip("\n") + "\n"
+
+
+def wrapped(text: str) -> str:
+    width = max(screen_width() - 1, 20)
+    return textwrap.fill(printable_line(text), width, break_on_hyphens=False)

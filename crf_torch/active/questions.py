@@ -1,0 +1,105 @@
+"""The tokens of a corpus that a tagger is least sure of, given the labels that are known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from crf_torch.active.strategies import choose, entropies, lowest, margins
+from crf_torch.chain.inputs import UNKNOWN_TAG
+from crf_torch.data.batch import SparseBatch
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.printing import printable_line
+from crf_torch.models.shared_labels import barred_states
+from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.tables import clipped
+
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Question:
+    sequence: int
+    position: int  # in the sequence; both count from 0
+    line: int | None  # of the file, from 1
+    token: str  # its first column, or its first attributes
+    probabilities: dict[str, float]  # of every label, likeliest first
+    margin: float
+    entropy: float  # in nats
+
+
+def random_questions(
+    corpus: Corpus, may_ask: NDArray[np.bool_], n: int, generator: torch.Generator
+) -> list[Question]:
+    """For when there is no model yet."""
+    tokens = np.flatnonzero(may_ask)
+    chosen = tokens[lowest(torch.zeros(len(tokens), device="cpu"), n, generator).numpy()]
+    return [Question(*_place(corpus, token), {}, 0.0, 0.0) for token in chosen.tolist()]
+
+
+def best_questions(
+    corpus: Corpus,
+    labels: list[str],
+    marginals: Tensor,
+    may_ask: NDArray[np.bool_],
+    n: int,
+    strategy: str,
+    generator: torch.Generator,
+) -> list[Question]:
+    tokens = choose(marginals, torch.from_numpy(may_ask), n, strategy=strategy, generator=generator)
+    rows = marginals[tokens]
+    values, order = rows.sort(dim=1, descending=True, stable=True)
+    likely = map(dict, map(zip, np.array(labels, dtype=object)[order.numpy()], values.tolist()))
+    columns = tokens.tolist(), likely, margins(rows).tolist(), entropies(rows).tolist()
+    return [
+        Question(*_place(corpus, token), probabilities, margin, entropy)
+        for token, probabilities, margin, entropy in zip(*columns, strict=True)
+    ]
+
+
+@torch.no_grad()
+def marginals_given_labels(pipeline: Pipeline, corpus: Corpus, batch: SparseBatch) -> Tensor:
+    """[tokens, labels] on the CPU. A label that the model lacks says nothing."""
+    crf, (names, numbers), allowed = pipeline.crf, corpus.known_labels(), None
+    if names:
+        ranks = {name: rank for rank, name in enumerate(pipeline.labels)}
+        tags = np.array([*(ranks.get(name, UNKNOWN_TAG) for name in names), UNKNOWN_TAG])[numbers]
+        both = (torch.from_numpy(each).to(batch.device) for each in (tags, pipeline.state_labels))
+        allowed = ~barred_states(*both)
+    marginals = crf.marginals(batch, allowed=allowed)
+    if pipeline.states is not None:
+        marginals = pipeline.states.by_label(marginals)
+    marginals = marginals.cpu().clamp_(0, 1)
+    for token in (~(marginals.sum(1) > 0.5)).nonzero()[:1, 0].tolist():
+        pipeline.check_scores(crf.log_partition(batch).clamp(min=0))  # they may have overflowed
+        raise ValueError(
+            f"{corpus.locate(token)}: no labelling of this sequence keeps to both its labels and "
+            f"{pipeline.options.constraints}; correct its labels"
+        )
+    return marginals
+
+
+def context(corpus: Corpus, question: Question, reach: int) -> str:
+    """The token between marks, and up to `reach` on each side, with the labels that are known."""
+    begin, end = corpus.sequence_offsets[question.sequence : question.sequence + 2].tolist()
+    at, (labels, numbers) = begin + question.position, corpus.columns[-1]
+
+    def shown(token: int) -> str:
+        name, label = clipped(corpus.name_of(token), _LONGEST_NAME), labels[numbers[token]]
+        if token == at:
+            return f">>>{name}<<<"
+        return name if label == corpus.unknown else f"{name}/{label}"
+
+    tokens = range(max(begin, at - reach), min(end, at + reach + 1))
+    words = ["..."] * (tokens.start > begin) + [*map(shown, tokens)] + ["..."] * (tokens.stop < end)
+    return printable_line(" ".join(words))
+
+
+def _place(corpus: Corpus, token: int) -> tuple[int, int, int | None, str]:
+    sequence = int(np.searchsorted(corpus.sequence_offsets, token, side="right")) - 1
+    line = None if corpus.lines is None else int(corpus.lines[token])
+    return sequence, token - int(corpus.sequence_offsets[sequence]), line, corpus.name_of(token)

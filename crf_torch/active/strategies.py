@@ -1,0 +1,88 @@
+"""How much a token's label is worth asking for, from its marginals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from crf_torch.data.batch import describe
+from crf_torch.models.arguments import checked_whole
+
+
+def margins(marginals: Tensor) -> Tensor:
+    """The largest probability less the second largest."""
+    if marginals.shape[1] == 1:
+        return marginals[:, 0]
+    first, second = marginals.topk(2).values.T
+    return first - second
+
+
+def entropies(marginals: Tensor) -> Tensor:
+    return torch.special.entr(marginals).sum(1)
+
+
+# Tokens are asked for from the lowest key up.
+_KEYS: dict[str, Callable[[Tensor], Tensor]] = {
+    "margin": margins,
+    "entropy": lambda marginals: -entropies(marginals),
+    "random": lambda marginals: marginals.new_zeros(len(marginals)),
+    "largest-margin": lambda marginals: -margins(marginals),
+}
+
+
+def choose(
+    marginals: Tensor,
+    unknown: Tensor | None = None,
+    n: int = 1,
+    *,
+    strategy: str = "margin",
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The indices of the `n` tokens most worth labelling, best first; fewer if no more are unknown.
+
+    `marginals` is [N, labels], from any model. `unknown`, bool [N], says which may be chosen.
+    `strategy` is "margin" (the smallest), "entropy" (the largest), "random" or "largest-margin".
+    Equal tokens come in random order.
+    """
+    n, key = checked_whole("n", n, 0), key_of(strategy)
+    if not isinstance(marginals, Tensor) or not marginals.is_floating_point():
+        raise TypeError(f"marginals must be a tensor of floats, got {_what(marginals)}")
+    if marginals.ndim != 2 or marginals.shape[1] == 0:
+        raise ValueError(
+            f"marginals must have shape [tokens, labels], got {list(marginals.shape)}; "
+            "for a padded batch, pass marginals[mask]"
+        )
+    if unknown is None:
+        unknown = marginals.new_ones(len(marginals), dtype=torch.bool)
+    is_mask = isinstance(unknown, Tensor) and unknown.dtype == torch.bool
+    if not is_mask or unknown.shape != marginals.shape[:1]:
+        raise ValueError(
+            f"unknown must be a tensor with a bool for each of the {len(marginals):,} tokens, "
+            f"got {_what(unknown)}"
+        )
+    tokens = unknown.to(marginals.device).nonzero()[:, 0]
+    rows = marginals.detach()[tokens]
+    for row in (~(rows >= 0).all(1) | ((rows.sum(1) - 1).abs() > 0.01)).nonzero()[:1, 0]:
+        raise ValueError(
+            f"the marginals of token {int(tokens[row])} aren't probabilities that sum to 1; "
+            "pass marginals and not scores, and leave padding out of unknown"
+        )
+    return tokens[lowest(key(rows), n, generator)]
+
+
+def key_of(strategy: str) -> Callable[[Tensor], Tensor]:
+    if not isinstance(strategy, str) or strategy not in _KEYS:
+        raise ValueError(f"strategy must be one of {', '.join(_KEYS)}, got {strategy!r}")
+    return _KEYS[strategy]
+
+
+def lowest(keys: Tensor, n: int, generator: torch.Generator | None) -> Tensor:
+    drawn_on = torch.device("cpu") if generator is None else generator.device
+    shuffled = torch.randperm(len(keys), generator=generator, device=drawn_on).to(keys.device)
+    return shuffled[keys[shuffled].argsort(stable=True)[:n]]
+
+
+def _what(given: object) -> str:
+    return describe(given) if isinstance(given, Tensor) else type(given).__name__

@@ -1,0 +1,87 @@
+"""The work of `crf-torch suggest`: the tokens of a file that a saved model is least sure of."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+import torch
+
+from crf_torch.active.pool import usual_marker
+from crf_torch.active.questions import Question, best_questions, context, marginals_given_labels
+from crf_torch.data.attributes import UNKNOWN_LABEL
+from crf_torch.data.corpus import Corpus
+from crf_torch.data.files import FilePath
+from crf_torch.data.printing import printable_line
+from crf_torch.memory import require_memory
+from crf_torch.tagger.matching import check_for_tagging
+from crf_torch.tagger.pipeline import Pipeline
+from crf_torch.tagger.tables import table
+
+Suggestion = dict[str, Any]
+
+_REACH = 4  # tokens on each side
+_HEADINGS = ["line", "token", "margin", "likeliest", "", "runner-up", "", "context"]
+
+
+def suggestions(
+    pipeline: Pipeline, path: FilePath, encoding: str, n: int, strategy: str, seed: int
+) -> list[Suggestion]:
+    if pipeline.options.is_grid:
+        raise ValueError("suggest is for chains, and this model is of grids; use tag --marginals")
+    marker = usual_marker(pipeline.options)
+    if pipeline.options.unknown_label is None and marker in pipeline.labels:
+        marker = " "  # which no cell is
+    corpus = pipeline.options.read(path, encoding, [*pipeline.labels, marker])
+    if corpus.tokens == 0:
+        raise ValueError(f"{corpus.name} has no tokens to label")
+    check_for_tagging(pipeline, corpus)
+    require_memory(
+        3 * 4 * corpus.tokens * len(pipeline.labels),
+        torch.device("cpu"),
+        f"{corpus.name}: ranking {corpus.tokens:,} tokens",
+        "split the file",
+    )
+    corpus = _with_known_labels(replace(corpus, unknown=marker), pipeline)
+    parts = corpus.each_part(pipeline.tokens_a_part)
+    marginals = torch.cat([marginals_given_labels(pipeline, p, pipeline.index(p)) for p in parts])
+    generator, may_ask = torch.Generator().manual_seed(seed), ~corpus.is_labelled()
+    found = best_questions(corpus, pipeline.labels, marginals, may_ask, n, strategy, generator)
+    return [_described(corpus, question) for question in found]
+
+
+def suggestions_text(found: list[Suggestion], as_table: bool) -> str:
+    rows = []
+    for each in found:
+        likeliest = [(label, f"{p:.3f}") for label, p in islice(each["probabilities"].items(), 2)]
+        first, second, *_ = [*likeliest, ("", "")]
+        margin = f"{each['margin']:.3f}"
+        rows.append([str(each["line"]), each["token"], margin, *first, *second, each["context"]])
+    if as_table:
+        return table([_HEADINGS, *rows], left=(1, 3, 5, 7)) + "\n"
+    return "".join("\t".join(map(printable_line, row)) + "\n" for row in rows)
+
+
+def _described(corpus: Corpus, question: Question) -> Suggestion:
+    return asdict(question) | {"context": context(corpus, question, _REACH)}
+
+
+def _with_known_labels(corpus: Corpus, pipeline: Pipeline) -> Corpus:
+    """Its last column has a label or the marker for every token."""
+    if len(corpus.columns) <= pipeline.columns:
+        return corpus.without_labels_yet()
+    known, marker = set(pipeline.labels), str(corpus.unknown)
+    # Otherwise a cell that is no label is an attribute, or a further column.
+    may_be_new = pipeline.template is not None and not pipeline.more_columns
+    *inputs, cells = corpus.columns
+    cells = cells.map(lambda c: c if c in known or (may_be_new and c != UNKNOWN_LABEL) else marker)
+    if marker in cells.values:
+        return replace(corpus, columns=[*inputs, cells])
+    warnings.warn(
+        f"every token of {corpus.name} has a label, so all are ranked as if none had; "
+        "--unknown-label names the marker for an unknown one",
+        stacklevel=2,
+    )
+    return replace(corpus, columns=inputs).without_labels_yet()

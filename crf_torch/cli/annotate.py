@@ -1,0 +1,93 @@
+"""The annotate command."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from crf_torch.cli.options import (
+    INPUT,
+    SEED,
+    device_option,
+    encoding_option,
+    field_options,
+    states_option,
+    strategy_option,
+    template_option,
+    threads_option,
+    unknown_label_option,
+)
+from crf_torch.cli.program import say, start_torch, write_result
+
+
+@click.command(short_help="Label the tokens that teach a model most, one at a time.")
+@click.argument("file", type=INPUT)
+@click.option(
+    "-o", "--output", required=True, type=INPUT, metavar="MODEL", help="Where to save the model."
+)
+@click.option(
+    "--answers",
+    type=INPUT,
+    metavar="FILE",
+    help="The labelled copy of FILE that keeps the answers; MODEL.answers by default.",
+)
+@click.option("--labels", metavar="NAME,...", help="Accept only these, and those that FILE has.")
+@click.option("--unlabelled", is_flag=True, help="FILE has several columns, and none is the label.")
+@unknown_label_option("FILE's marker for an unknown label; '?' by default, or _ in CoNLL-U.")
+@strategy_option
+@click.option("--model", type=click.Choice(["crf", "hmm"]), help="crf by default.")
+@states_option
+@template_option
+@click.option(
+    "--format",
+    type=click.Choice(["columns", "conllu"]),
+    help="Of FILE; columns by default, or conllu for a FILE named so.",
+)
+@field_options
+@encoding_option
+@click.option("--seed", type=SEED, metavar="N", help="For random choices and training.")
+@device_option
+@threads_option
+def annotate(threads: int | None, labels: str | None, **arguments: Any) -> None:
+    """Ask for labels of FILE's tokens, learn from each answer, and save MODEL at the end.
+
+    FILE has a token on each line, and no labels or only some. It is never changed. Each answer is
+    saved at once in a labelled copy, from which the same command goes on later.
+    """
+    if "-" in (arguments["file"], arguments["template"]):
+        raise click.UsageError("Standard input is for the answers; name a file.")
+    start_torch(threads)
+    from crf_torch.active.annotation import Annotation, Terminal
+
+    names = [] if labels is None else [name.strip() for name in labels.split(",")]
+    Annotation.of(labels=names, **arguments).run(Terminal(write_result, say, _read_reply))
+
+
+def _read_reply(labels: list[str]) -> str | None:
+    """None at the end of the input, or on Ctrl-C."""
+    if sys.stdin is None:
+        return None
+    if sys.stdin.isatty():
+        _complete_with(labels)
+    try:
+        return input("label> ")
+    except (EOFError, KeyboardInterrupt):
+        write_result("\n")
+        return None
+    except UnicodeDecodeError:
+        say(f"that isn't {sys.stdin.encoding} text")
+        return ""
+
+
+def _complete_with(labels: list[str]) -> None:
+    with suppress(ImportError):  # Windows has none
+        import readline
+
+        def completion(start: str, number: int) -> str | None:
+            return [*(x for x in labels if x.startswith(start) and x.isprintable()), None][number]
+
+        readline.set_completer(completion)
+        readline.set_completer_delims(" ")
+        is_libedit = "libedit" in (readline.__doc__ or "")
+        readline.parse_and_bind("bind ^I rl_complete" if is_libedit else "tab: complete")
