@@ -133,12 +133,13 @@ class Pool:
         return collect(self._corpus, self._template, self._recipe.options)
 
     def _fit(self, start: Pipeline | None) -> Pipeline:
-        recipe, corpus = self._recipe, self.corpus()
-        if start is not None:
+        recipe, corpus = replace(self._recipe, start=start), self.corpus()
+        # An HMM whose labels tell its states takes few iterations anyway.
+        if start is not None and not (start.states and start.states.are_told_by_labels):
             tokens = recipe.useful_part(corpus).tokens
             epochs = min(max(_TOKENS_A_REFIT // tokens, _FEWEST_EPOCHS), _MOST_EPOCHS)
             settings = replace(recipe.settings, epochs=recipe.settings.epochs or epochs)
-            recipe = replace(recipe, settings=settings, start=start)
+            recipe = replace(recipe, settings=settings)
         with warnings.catch_warnings():
             if self._has_warned:  # of the same corpus
                 warnings.simplefilter("ignore")

@@ -76,7 +76,7 @@ def _switch(name: str, help: str) -> Callable[[Any], Any]:
     "sgd by default; lbfgs with --l1. gis is for an MEMM, and em is an HMM's only one.",
 )
 @_choice("--schedule", "linear constant inverse", "How the learning rate falls.")
-@_count("--epochs", "Passes over the data; without it, lbfgs, gis and em run to convergence.")
+@_count("--epochs", "Passes over the data; without it, lbfgs and gis run until they converge.")
 @_count("--batch-size", "Sequences in each step.")
 @_amount("--lr", "The first learning rate.")
 @_switch("damping", "Lower the rates of frequent attributes.")

@@ -122,7 +122,8 @@ class Fitting:
     ) -> Run | HmmRun:
         pipeline = self.pipeline
         if pipeline.states is not None:
-            return HmmRun(pipeline, self._batch, self._tags, settings, self._factors, start)
+            terms = settings, self._factors, start, keeps_best
+            return HmmRun(pipeline, self._batch, self._tags, *terms)
         kind = MemmRun if pipeline.options.model == "memm" else Run
         data = pipeline.crf, self._batch, self._tags
         return kind(*data, settings, self._workers, keeps_best, **self._terms)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from crf_torch.training.settings import Settings
 
 _TOLERANCE = 1e-4
 _UNKNOWN_WEIGHT = 0.01  # of a token without a label, in the counts that Baum-Welch starts from
+# Tokens aren't as independent as the model says, so further iterations bend the states away from
+# their labels. Only dev data can tell when that starts.
+_ITERATIONS_WITH_LABELS = 2
 _CPU = torch.device("cpu")
 
 
@@ -35,6 +39,7 @@ class HmmRun:
         settings: Settings,
         sequence_weights: Tensor | None = None,
         earlier: Pipeline | None = None,
+        keeps_best: bool = False,
     ) -> None:
         assert pipeline.states is not None and pipeline.symbols is not None
         self._crf, self._states, self._symbols = pipeline.crf, pipeline.states, pipeline.symbols
@@ -57,6 +62,9 @@ class HmmRun:
         start = prior
         if not evidence.settles_states:
             start = self._first_counts(evidence, tags, prior, earlier)
+            has_all_labels = torch.isin(self._states.labels.to(device), tags).all()
+            if self._states.are_told_by_labels and has_all_labels and not keeps_best:
+                self.plan = replace(self.plan, epochs=self.plan.epochs or _ITERATIONS_WITH_LABELS)
         sizes = self._symbols.sizes
         self._learning = BaumWelch(start.normalised(sizes), sizes, evidence, prior, _TOLERANCE)
 

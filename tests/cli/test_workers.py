@@ -72,6 +72,9 @@ def together(pair, folder):
         "--weights observed --min-frequency 2 --init-weight 0.05",
         "--l1 0.2",
         "--init start",
+        "--model memm",
+        "--model memm --optimizer gis --weights observed",
+        "--unknown-label B-LOC",
         "--constraints bio",
     ],
 )

@@ -22,6 +22,10 @@ VERSION_1 = Path(__file__).with_name("version-1.safetensors")
 VERSION_2 = Path(__file__).with_name("version-2.safetensors")  # observed, with edge weights
 VERSION_3 = Path(__file__).with_name("version-3.safetensors")  # with BIO constraints
 VERSION_4 = Path(__file__).with_name("version-4.safetensors")  # of grids, with edge weights
+VERSION_5 = {
+    kind: Path(__file__).with_name(f"version-5-{kind}.safetensors")
+    for kind in ("hmm", "hmm-states", "memm")
+}
 CPU = torch.device("cpu")
 
 
@@ -35,7 +39,7 @@ def write(path, tensors, description):
     return path
 
 
-@pytest.mark.parametrize("path", [VERSION_1, VERSION_2, VERSION_3])
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2, VERSION_3, *VERSION_5.values()])
 def test_files_of_each_version_still_load_and_tag(path):
     tagger = Tagger.load(path)
     assert tagger.tag([["Zoë", "Karison", "left", "Port", "Nolu", "for", "Taburg", "."]]) == [
@@ -69,6 +73,30 @@ def test_a_bad_description_of_the_graph_is_refused(tmp_path, change, message):
     tensors, description = contents(VERSION_4)
     with pytest.raises(ValueError, match=message):
         Tagger.load(write(tmp_path / "model", tensors, description | change))
+
+
+@pytest.mark.parametrize(
+    ("kind", "probability"), [("hmm", 0.2898), ("hmm-states", 0.50258), ("memm", 0.26003)]
+)
+def test_a_file_of_version_5_gives_the_probabilities_that_it_did(kind, probability):
+    (rows,) = Tagger.load(VERSION_5[kind]).marginals([["Ada", "left", "new"]])
+    assert rows[2]["O"] == pytest.approx(probability, abs=2e-5)
+    assert contents(VERSION_5[kind])[1]["format_version"] == 5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kind": "lstm"}, "doesn't know its kind 'lstm'; upgrade"),
+        ({"format_version": 4}, "doesn't know its kind 'hmm'"),
+        ({"states": 3}, "state_weights is F32"),
+        ({"states": [2]}, "a number of states must be"),
+        ({"unknown_label": 1}, "must be text"),
+        ({"template": "U0:%x[0,0]\nU2:%x[0,0]"}, "its attributes aren't in blocks"),
+    ],
+)
+def test_a_bad_description_of_an_hmm_is_refused(tmp_path, change, message):
+    assert_refused(VERSION_5["hmm"], tmp_path, change, message)
 
 
 def test_only_a_model_with_constraints_needs_version_3(tagger, tmp_path):
@@ -166,7 +194,7 @@ def test_a_loaded_model_does_not_depend_on_its_file(tagger, testing, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 5}, "format version is 5, .* upgrade"),
+        ({"format_version": 6}, "format version is 6, .* upgrade"),
         ({"format_version": "1"}, "format_version is missing or has the wrong type"),
         ({"kind": "hmm"}, "doesn't know its kind 'hmm'; upgrade"),
         ({"weights": "hashed"}, "doesn't know its weights 'hashed'"),
