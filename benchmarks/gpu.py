@@ -25,7 +25,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 
-# Each stage's steps, and its limit in seconds: under 10 minutes in all. The steps of a stage run
+# Each stage's steps, and its limit in seconds: under 14 minutes in all. The steps of a stage run
 # side by side, so whatever is timed has a stage to itself.
 STAGES = {
     ("build",): 120,
@@ -35,6 +35,8 @@ STAGES = {
     ("flooding",): 30,
     ("trainer",): 90,
     ("reproduce",): 60,
+    ("baum_welch",): 60,
+    ("models",): 180,
 }
 STEPS = [step for stage in STAGES for step in stage]
 
@@ -66,8 +68,12 @@ def command_for(step: str, options: argparse.Namespace) -> list[str] | str:
     if step == "tests":
         workers = ["-n", str(min(6, os.cpu_count() or 1))] if find_spec("xdist") else []
         return [python, "-m", "pytest", "-q", "--tb=short", "-k", backend, *workers]
-    if step in ("trainer", "reproduce") and options.data is None:
+    if step in ("trainer", "reproduce", "baum_welch", "models") and options.data is None:
         return "no data folder was given"
+    if step == "baum_welch" and not find_spec("hmmlearn"):
+        return "hmmlearn is not installed"
+    if step in ("baum_welch", "models"):
+        return [python, f"benchmarks/{step}.py", options.data, "--device", options.device]
     if step == "reproduce":
         if not find_spec("pycrfsuite"):
             return "python-crfsuite is not installed"
@@ -172,7 +178,7 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "data", nargs="?", type=os.path.abspath, help="benchmarks/trainer.py's data"
+        "data", nargs="?", type=os.path.abspath, help="the folder of the benchmarks' data sets"
     )
     parser.add_argument("--hash", action="store_true", help="only print the CUDA sources' hash")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
