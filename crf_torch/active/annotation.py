@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -10,13 +12,14 @@ from crf_torch.active import dialogue
 from crf_torch.active.answers_file import AnswersFile, claimed
 from crf_torch.active.pool import Pool, with_marker
 from crf_torch.active.questions import Question
+from crf_torch.data.columns import NO_COMMAS
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import read_text
 from crf_torch.data.formats import check_name
 from crf_torch.data.presets import template_file
 from crf_torch.data.printing import counted
 from crf_torch.tagger.checks import usable_device
-from crf_torch.tagger.layout import check_file_export
+from crf_torch.tagger.layout import check_file_export, share
 from crf_torch.tagger.model_file import save_model
 from crf_torch.tagger.output import check_output
 from crf_torch.tagger.recipe import Recipe
@@ -68,12 +71,20 @@ class Annotation:
         corpus = corpus if has_labels else corpus.without_labels_yet()
         with claimed(path, [*inputs, self.output]):
             answers = AnswersFile(path, text, corpus, options, has_labels)
+            if not answers.exists and os.path.exists(self.output) and os.path.getsize(self.output):
+                raise FileExistsError(
+                    f"{self.output} exists, and annotate would replace it with a model of the new "
+                    "answers alone; choose another name. To build on labelled data, add it to "
+                    f"{self.file}"
+                )
             pool = Pool(answers.resumed(), recipe)
             terminal.say(f"{counted(pool.labelled, 'token')} labelled; answers go to {path}")
             terminal.show(dialogue.wrapped(dialogue.HELP) + "\n")
             loop = _Loop(pool, answers, self.labels, self.strategy, terminal)
             try:
                 loop.run()
+            except KeyboardInterrupt:  # during a refit
+                terminal.say("ending; Ctrl-C again would leave the model unsaved")
             finally:
                 if loop.answered:
                     terminal.say(f"{counted(loop.answered, 'new answer')} in {path}")
@@ -89,7 +100,15 @@ class Annotation:
             raise ValueError(f"{corpus.name} has no tokens to label")
         if format == "conllu" and self.unlabelled:
             raise ValueError("CoNLL-U has a field for the label; leave out --unlabelled")
-        if self.unlabelled or len(corpus.columns) == 1:
+        if self.unlabelled:
+            return False
+        if len(corpus.columns) == 1:
+            if share(corpus.columns[0], re.compile(".[,;]").search) >= 0.9:
+                raise ValueError(
+                    f"{corpus.name}: nearly every line is one cell with a comma or a semicolon; "
+                    f"put spaces or tabs between columns {NO_COMMAS}, or pass --unlabelled if "
+                    "those are the tokens"
+                )
             return False
         check_file_export(corpus)
         if corpus.is_labelled().all():
@@ -119,17 +138,23 @@ class _Loop:
             reply = self._ask(question)
             if reply.action == "quit":
                 return
-            if reply.action == "undo":
-                question = self._undo()
-            elif question is not None:
+            try:
+                if reply.action == "undo":
+                    question = self._undo()
+                    continue
                 self._settle(question, reply.label or None)
+            except OSError as error:
+                reason = error.strerror or error
+                self._terminal.say(f"{self._answers.path}: {reason}; that wasn't saved, try again")
+            else:
                 question = self._next()
         self._terminal.say("every token has a label")
 
     def _next(self) -> Question | None:
         return next(iter(self._pool.ask(1, self._strategy)), None)
 
-    def _settle(self, question: Question, label: str | None) -> None:
+    def _settle(self, question: Question | None, label: str | None) -> None:
+        assert question is not None
         token = self._pool.token_of(question)
         if label is None:
             self._pool.is_skipped[token] = True

@@ -7,15 +7,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from crf_torch.data.conllu import with_field
 from crf_torch.data.corpus import Column, Corpus
+from crf_torch.data.files import read_text
 from crf_torch.data.printing import counted
 from crf_torch.tagger.options import ModelOptions
-from crf_torch.tagger.output import check_folder, is_same_file, replacing
+from crf_torch.tagger.output import check_folder, is_same_file, lock_file, replacing
+
+_ELSEWHERE = "keep these answers elsewhere (--answers)"
 
 
 class AnswersFile:
@@ -37,54 +41,77 @@ class AnswersFile:
                 gap = " " if " " in line.strip() and "\t" not in line else "\t"
                 self._lines[index] = f"{line}{gap}{corpus.unknown}"
 
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self.path) and os.path.getsize(self.path) > 0
+
     def resumed(self) -> Corpus:
-        """The corpus, with the answers that the file holds already."""
-        if not os.path.exists(self.path) or os.path.getsize(self.path) == 0:
+        """The corpus, with the answers that the file holds already. All else in it stays too."""
+        if not self.exists:
             return self._corpus
         self._saved, corpus = self._version(), self._corpus
-        earlier = self._read()
-        given, answered = (np.array(c.columns[-1].cells(), object) for c in (corpus, earlier))
-        differs = earlier.is_labelled() & (given != answered)
-        if len(conflicts := np.flatnonzero(differs & corpus.is_labelled())):
+        text, earlier = self._read()
+        assert earlier.lines is not None
+        self._take_lines(text.split("\n"), (earlier.lines - 1).tolist())
+        labels, answered = (np.array(c.columns[-1].cells(), object) for c in (corpus, earlier))
+        differs = labels[: earlier.tokens] != answered
+        answers = np.flatnonzero(differs & earlier.is_labelled())
+        if len(conflicts := answers[corpus.is_labelled()[answers]]):
             warnings.warn(
                 f"{corpus.locate(conflicts[0])}: {self.path} has another label for this token, and "
                 f"for {counted(len(conflicts), 'token')} in all; its labels are the ones used",
                 stacklevel=2,
             )
-        for token in np.flatnonzero(differs).tolist():
-            self._relabel(token, answered[token])
-        labels = Column.from_cells(np.where(differs, answered, given).tolist())
-        return replace(corpus, columns=[*corpus.columns[:-1], labels])
+        for token in np.flatnonzero(differs & ~earlier.is_labelled()).tolist():
+            self._lines[self._indices[token]] = self._relabelled(token, labels[token])
+        labels[answers] = answered[answers]
+        return replace(corpus, columns=[*corpus.columns[:-1], Column.from_cells(labels.tolist())])
 
     def record(self, token: int, label: str | None) -> None:
-        """It is on the disk when this returns."""
-        if self._version() not in (self._saved, None) and os.path.getsize(self.path):
-            raise OSError(
+        """It is on the disk when this returns. After an OSError, nothing has changed."""
+        if self.exists and self._version() != self._saved:
+            raise RuntimeError(
                 f"{self.path} was changed by another program, so this answer isn't saved; "
                 "run the command again to go on from that file"
             )
-        self._relabel(token, label or str(self._corpus.unknown))
+        lines = self._lines.copy()
+        lines[self._indices[token]] = self._relabelled(token, label or str(self._corpus.unknown))
         with replacing(self.path) as temporary:
-            temporary.write_bytes("\n".join(self._lines).encode())
-        self._saved = self._version()
+            temporary.write_bytes("\n".join(lines).encode())
+        self._lines, self._saved = lines, self._version()
 
-    def _read(self) -> Corpus:
-        corpus, mend = self._corpus, "move it, or keep the answers elsewhere (--answers)"
+    def _read(self) -> tuple[str, Corpus]:
         try:
-            earlier = self._options.read(self.path, "utf-8")
+            text = read_text(self.path, mend="save it as UTF-8")
+            earlier = self._options.parse(text, self.path, 1)
         except ValueError as error:
-            raise ValueError(f"{self.path} doesn't read as answers; {mend} ({error})") from None
-        if _tokens_of(earlier) != _tokens_of(corpus):
-            raise ValueError(f"{self.path} doesn't hold the tokens of {corpus.name}; {mend}")
-        return earlier
+            raise ValueError(f"{error}; {_ELSEWHERE}") from None
+        _check_same_tokens(earlier, self._corpus)
+        values, numbers = earlier.columns[-1]
+        counts = np.bincount(numbers)
+        commonest = values[counts.argmax()]
+        is_like_marker = commonest in ("?", "_") or counts.max() > max(100, 0.98 * len(numbers))
+        if is_like_marker and earlier.unknown not in values:
+            raise ValueError(
+                f"{self.path} has no {earlier.unknown}, and mostly {commonest[:40]}; if that marks "
+                "its unknown labels, pass it as --unknown-label"
+            )
+        return text, earlier
 
-    def _relabel(self, token: int, label: str) -> None:
-        index = self._indices[token]
-        line = self._lines[index].rstrip(" \t")
+    def _take_lines(self, lines: list[str], indices: list[int]) -> None:
+        """In place of the input's. Sequences that the input has gained since then follow."""
+        if added := self._indices[len(indices) :]:
+            first = self._indices[len(indices) - 1] + 1
+            lines += [""] * bool(lines[-1].strip())
+            indices += [index - first + len(lines) for index in added]
+            lines += self._lines[first:]
+        self._lines, self._indices = lines, indices
+
+    def _relabelled(self, token: int, label: str) -> str:
+        line = self._lines[self._indices[token]].rstrip(" \t")
         if field := self._options.label_column:
-            self._lines[index] = with_field(line, field, label)
-        else:
-            self._lines[index] = line[: max(line.rfind(" "), line.rfind("\t")) + 1] + label
+            return with_field(line, field, label)
+        return line[: max(line.rfind(" "), line.rfind("\t")) + 1] + label
 
     def _version(self) -> tuple[int, int, int] | None:
         if not os.path.exists(self.path):
@@ -107,7 +134,7 @@ def claimed(path: str, others: list[str]) -> Iterator[None]:
     if os.path.exists(path) and not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only; give --answers another name")
     check_folder(path)
-    lock = FileLock(f"{target}.lock", timeout=0)
+    lock = FileLock(lock_file(path), timeout=0)
     try:
         lock.acquire()
     except Timeout:
@@ -122,5 +149,23 @@ def claimed(path: str, others: list[str]) -> Iterator[None]:
         lock.release()
 
 
-def _tokens_of(corpus: Corpus) -> str:
-    return replace(corpus, columns=corpus.columns[:-1]).digest()
+def _check_same_tokens(answers: Corpus, corpus: Corpus) -> None:
+    """The corpus may have further sequences at its end."""
+    if len(answers.columns) != len(corpus.columns):
+        raise ValueError(
+            f"{answers.name} has {answers.counted_columns()}, but answers for {corpus.name} have "
+            f"{len(corpus.columns)}; give the options of the run that made it, or {_ELSEWHERE}"
+        )
+    for token, (own, given) in enumerate(zip_longest(_tokens(answers), _tokens(corpus))):
+        if own is not None and own != given:
+            other = corpus.locate(token) if given else f"{corpus.name}, which has ended"
+            raise ValueError(
+                f"{answers.locate(token)} doesn't match {other}; if one of the files was edited, "
+                f"make the same change in the other, or else {_ELSEWHERE}"
+            )
+
+
+def _tokens(corpus: Corpus) -> Iterator[tuple[object, ...]]:
+    """Each one's cells, and whether it ends a sequence."""
+    is_last = np.isin(np.arange(1, corpus.tokens + 1), corpus.sequence_offsets)
+    return zip(*(column.cells() for column in corpus.columns[:-1]), is_last.tolist(), strict=True)

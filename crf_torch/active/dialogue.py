@@ -10,18 +10,18 @@ from typing import NamedTuple
 from crf_torch.active.questions import Question, context
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.printing import printable_line
-from crf_torch.tagger.tables import screen_width, table
+from crf_torch.tagger.tables import clipped, screen_width, table
 
 HELP = (
-    "Type a label or its number. s skips, u undoes, q quits, ? lists the labels, and =NAME is "
-    "always a label."
+    "Type a label or its number, or skip, undo, quit or help (s, u, q, ?). "
+    "A label wins over those, and =NAME is always a label."
 )
 _COMMANDS = {key: name for name in ("skip", "undo", "quit") for key in (name, name[0])}
 _COMMANDS |= {"?": "help", "help": "help"}
 _REACH = 12  # tokens on each side
 _CHOICES = 5
 _BAR = 20  # characters, for a probability of 1
-_LONGEST_LABEL = 200
+_LONGEST_LABEL, _SHOWN = 200, 40
 
 
 class Reply(NamedTuple):
@@ -43,7 +43,7 @@ class Menu:
         for number, label in enumerate(self._choices, 1):
             p = self._probabilities.get(label)
             chance = ["", ""] if p is None else [f"{p:.2f}", "#" * round(_BAR * p)]
-            rows.append(["", str(number) * self._has_numbers, label, *chance])
+            rows.append(["", str(number) * self._has_numbers, clipped(label, _SHOWN), *chance])
         return table(rows, left=(2, 4))
 
     def reply(self, typed: str) -> Reply:
@@ -80,7 +80,7 @@ def checked_label(label: str, marker: str) -> str:
 
 def question_text(corpus: Corpus, question: Question, menu: Menu, labelled: int) -> str:
     heading = f"{corpus.name}, line {question.line} ({labelled:,} of {corpus.tokens:,} labelled)"
-    lines = ["", printable_line(heading), wrapped(context(corpus, question, _REACH)), menu.text()]
+    lines = ["", wrapped(heading), wrapped(context(corpus, question, _REACH)), menu.text()]
     return "\n".join(lines).rstrip("\n") + "\n"
 
 

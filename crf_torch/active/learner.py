@@ -36,6 +36,12 @@ class ActiveLearner:
         corpus = read_data(data, labels, recipe.options, encoding)
         if len(corpus.columns) == recipe.options.has_template:
             corpus = corpus.without_labels_yet()
+        elif labels is None and corpus.tokens and corpus.is_labelled().all():
+            raise ValueError(
+                f"{corpus.name}: its last column is taken for the labels, and none is "
+                f"{corpus.unknown!r}; for data without labels, add a column of that marker, or "
+                "pass it in `labels`"
+            )
         self._pool, self._data = Pool(corpus, recipe), data
 
     def ask(self, n: int = 1, *, strategy: str = "margin") -> list[Question]:

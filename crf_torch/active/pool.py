@@ -29,6 +29,8 @@ from crf_torch.tagger.fitting import Fitting
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.recipe import Recipe
+from crf_torch.tagger.symbols import check_lines
+from crf_torch.training.settings import ONLINE_OPTIMIZERS
 
 # A refit from the present weights goes over about this many tokens, in this many epochs.
 _TOKENS_A_REFIT, _FEWEST_EPOCHS, _MOST_EPOCHS = 70_000, 2, 15
@@ -52,15 +54,13 @@ class Pool:
     """`corpus` has a column of labels and a marker. Tokens go by their numbers in it."""
 
     def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
-        if recipe.options.model == "memm" or recipe.options.propagation is not None:
-            raise ValueError(
-                "active learning needs a model that learns from unknown labels: a CRF on chains "
-                "with forward-backward, or an HMM"
-            )
+        _check_recipe(recipe)
         if corpus.tokens == 0:
             raise ValueError(f"{corpus.name} has no tokens to label")
         # A preset adapts to the whole pool, and not to the few sequences that have labels.
         self._template = template = choose_template(corpus, recipe.template, recipe.options)
+        if template is not None and recipe.options.model == "hmm":
+            check_lines(template)
         self._corpus = corpus
         self._recipe = replace(recipe, template=f"{template.text}\n" if template else None)
         self._names, numbers = corpus.known_labels()
@@ -134,12 +134,12 @@ class Pool:
 
     def _fit(self, start: Pipeline | None) -> Pipeline:
         recipe, corpus = replace(self._recipe, start=start), self.corpus()
-        # An HMM whose labels tell its states takes few iterations anyway.
-        if start is not None and not (start.states and start.states.are_told_by_labels):
-            tokens = recipe.useful_part(corpus).tokens
-            epochs = min(max(_TOKENS_A_REFIT // tokens, _FEWEST_EPOCHS), _MOST_EPOCHS)
-            settings = replace(recipe.settings, epochs=recipe.settings.epochs or epochs)
-            recipe = replace(recipe, settings=settings)
+        epochs = None  # the default, which is few for an HMM without free states
+        if recipe.options.states not in (None, 1) or (start and recipe.options.model == "crf"):
+            affordable = _TOKENS_A_REFIT // recipe.useful_part(corpus).tokens
+            epochs = min(max(affordable, _FEWEST_EPOCHS), _MOST_EPOCHS)
+        settings = replace(recipe.settings, epochs=recipe.settings.epochs or epochs)
+        recipe = replace(recipe, settings=settings)
         with warnings.catch_warnings():
             if self._has_warned:  # of the same corpus
                 warnings.simplefilter("ignore")
@@ -150,3 +150,20 @@ class Pool:
         return replace(
             fitting.pipeline, settings=self._recipe.settings.given(), sequences_seen=seen
         )
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    options, optimizer = recipe.options, recipe.settings.chosen_optimizer
+    obstacles = {
+        "an MEMM": options.model == "memm",
+        "belief propagation": options.propagation is not None,
+        f"the {optimizer} optimizer": optimizer in ONLINE_OPTIMIZERS,
+        "constraints": options.constraints is not None,  # the first labels may allow no path
+        "min_frequency in a CRF": options.model == "crf" and options.min_frequency > 1,
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise ValueError(
+                f"active learning starts from a few scattered labels, so it can't use {obstacle}; "
+                "use a plain CRF or an HMM, and train the final model on the answers"
+            )

@@ -92,7 +92,7 @@ def context(corpus: Corpus, question: Question, reach: int) -> str:
         name, label = clipped(corpus.name_of(token), _LONGEST_NAME), labels[numbers[token]]
         if token == at:
             return f">>>{name}<<<"
-        return name if label == corpus.unknown else f"{name}/{label}"
+        return name if label == corpus.unknown else f"{name}/{clipped(label, _LONGEST_NAME)}"
 
     tokens = range(max(begin, at - reach), min(end, at + reach + 1))
     words = ["..."] * (tokens.start > begin) + [*map(shown, tokens)] + ["..."] * (tokens.stop < end)

@@ -77,6 +77,12 @@ def _with_known_labels(corpus: Corpus, pipeline: Pipeline) -> Corpus:
     may_be_new = pipeline.template is not None and not pipeline.more_columns
     *inputs, cells = corpus.columns
     cells = cells.map(lambda c: c if c in known or (may_be_new and c != UNKNOWN_LABEL) else marker)
+    if strangers := sorted(set(cells.values) - known - {marker}):
+        warnings.warn(
+            f"{corpus.name}: the model lacks the label {strangers[0][:40]!r}, and its tokens count "
+            "as labelled; if it marks an unknown label, pass it as --unknown-label",
+            stacklevel=2,
+        )
     if marker in cells.values:
         return replace(corpus, columns=[*inputs, cells])
     warnings.warn(

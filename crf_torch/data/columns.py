@@ -63,6 +63,8 @@ def uneven_rows(
     mend = "add the missing cells (_ for an empty one)"
     if found > width:
         mend = "write each cell without spaces"
+    if (found, width) == (2, 1):
+        mend += ", or give the other lines a label too (? with --unknown-label)"
     other = f" {NO_COMMAS}" if width == 1 else ""
     if CONLLU_WIDTH in (found, width):
         other = f"; {CONLLU_MEND}"

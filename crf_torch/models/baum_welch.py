@@ -178,7 +178,7 @@ class BaumWelch:
         counts, likelihood = _expected_counts(self._runs, old)
         before, self.objective = self.objective, likelihood + old.log_probability(self._prior)
         self._maximise(counts)
-        self.converged = abs(self.objective - before) < self._tolerance * abs(self.objective)
+        self.converged = abs(self.objective - before) <= self._tolerance * abs(self.objective)
         return self.objective
 
     def _maximise(self, counts: Tables) -> None:

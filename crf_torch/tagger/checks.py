@@ -14,7 +14,7 @@ from crf_torch.tagger.schemes import check_scheme
 from crf_torch.tagger.scoring import stray_labels
 
 USUAL_MARKER = "?"
-_MANY_MARKERS = 0.05  # of the tokens: more than question marks under a tag of their own
+MANY_MARKERS = 0.05  # of the tokens: more than question marks under a tag of their own
 
 
 def usable_device(name: torch.device | str) -> torch.device:
@@ -50,14 +50,14 @@ def check_training_data(
     labels = corpus.known_labels().values
     if needs_labels and not labels:
         raise ValueError(
-            f"{corpus.name}: every label is unknown; label some tokens, as `crf-torch annotate` "
+            f"{corpus.name}: no token has a known label; label some, as `crf-torch annotate` "
             "helps to, or find classes without labels, with --model hmm --states N"
         )
     _check_label_count(corpus)
     if starts_a_file(corpus):
         check_training_layout(corpus)
     check_scheme(corpus, scheme)
-    if USUAL_MARKER in labels and share(corpus.columns[-1], USUAL_MARKER.__eq__) > _MANY_MARKERS:
+    if USUAL_MARKER in labels and share(corpus.columns[-1], USUAL_MARKER.__eq__) > MANY_MARKERS:
         warnings.warn(
             f"{corpus.name}: {USUAL_MARKER} is learnt as a label; if it means that the label is "
             f"unknown, pass --unknown-label '{USUAL_MARKER}'",

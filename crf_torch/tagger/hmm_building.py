@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from crf_torch.chain.inputs import UNKNOWN_TAG
+from crf_torch.data.attributes import UNKNOWN_LABEL
 from crf_torch.data.batch import SparseBatch
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
@@ -31,8 +32,10 @@ def build_hmm(
 
     An `earlier` HMM of the same tokens saves collecting their symbols again.
     """
-    if options.states is not None and options.has_template and len(corpus.columns) == 1:
+    if options.has_template and len(corpus.columns) == 1:
         corpus = replace(corpus, unknown=USUAL_MARKER).without_labels_yet()
+    elif corpus.columns and corpus.columns[-1].values == [UNKNOWN_LABEL]:
+        corpus = replace(corpus, unknown=UNKNOWN_LABEL)
     check_training_data(corpus, needs_labels=options.states is None)
     _check_values(corpus)
     found, numbers = corpus.known_labels()
@@ -50,6 +53,11 @@ def build_hmm(
         rules, dictionary = earlier.template, earlier.dictionary
     states = HiddenStates.of(labels, options.states)
     count = len(states.names)
+    if options.states is not None and count > max(corpus.tokens, 100):
+        raise ValueError(
+            f"{corpus.name} has {corpus.tokens:,} tokens, too few for {count:,} states; "
+            "give fewer (--states)"
+        )
     require_iteration(0, len(dictionary), count, torch.empty(0, dtype=torch.float64, device=device))
     learnt = torch.ones(count, count, dtype=torch.bool, device="cpu")
     crf = make_model(len(dictionary), None, learnt, states.constraints, options, device)

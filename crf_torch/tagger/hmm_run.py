@@ -16,7 +16,7 @@ from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.training.run import Epoch
 from crf_torch.training.settings import Settings
 
-_TOLERANCE = 1e-4
+_TOLERANCE, _ITERATIONS = 1e-6, 100  # a coarser tolerance stops on the plateau of a random start
 _UNKNOWN_WEIGHT = 0.01  # of a token without a label, in the counts that Baum-Welch starts from
 # Tokens aren't as independent as the model says, so further iterations bend the states away from
 # their labels. Only dev data can tell when that starts.
@@ -63,10 +63,11 @@ class HmmRun:
         if not evidence.settles_states:
             start = self._first_counts(evidence, tags, prior, earlier)
             has_all_labels = torch.isin(self._states.labels.to(device), tags).all()
-            if self._states.are_told_by_labels and has_all_labels and not keeps_best:
-                self.plan = replace(self.plan, epochs=self.plan.epochs or _ITERATIONS_WITH_LABELS)
-        sizes = self._symbols.sizes
-        self._learning = BaumWelch(start.normalised(sizes), sizes, evidence, prior, _TOLERANCE)
+            is_short = self._states.are_told_by_labels and has_all_labels and not keeps_best
+            epochs = self.plan.epochs or (_ITERATIONS_WITH_LABELS if is_short else _ITERATIONS)
+            self.plan = replace(self.plan, epochs=epochs)
+        sizes, tolerance = self._symbols.sizes, 0 if settings.epochs else _TOLERANCE
+        self._learning = BaumWelch(start.normalised(sizes), sizes, evidence, prior, tolerance)
 
     @property
     def finished(self) -> bool:

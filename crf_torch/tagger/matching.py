@@ -12,6 +12,7 @@ from crf_torch.data.columns import NO_COMMAS, ONE_TOKEN_A_LINE
 from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.printing import counted
 from crf_torch.data.strings import Strings
+from crf_torch.tagger.checks import USUAL_MARKER
 from crf_torch.tagger.layout import check_file_export, check_spacing, share, starts_a_file
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ def _starts_with_attributes(model: Pipeline, cells: Column) -> bool:
 def _check_separators(model: Pipeline, corpus: Corpus) -> None:
     """Labelled rows with commas would each read as one word."""
     values, numbers = corpus.columns[0]
-    ends = tuple(f"{mark}{label}" for mark in ",;" for label in model.labels)
+    ends = tuple(f"{mark}{label}" for mark in ",;" for label in [*model.labels, USUAL_MARKER])
     is_row = np.array([value.endswith(ends) for value in values])[numbers]
     if is_row.mean() >= 0.9:
         raise ValueError(

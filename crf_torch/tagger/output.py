@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -60,6 +60,15 @@ def replacing(path: FilePath) -> Iterator[Path]:
             os.fsync(file.fileno())
         temporary.chmod(mode)
         temporary.replace(target)
+    with suppress(OSError), ExitStack() as stack:  # not every system can sync a folder
+        stack.callback(os.close, handle := os.open(target.parent, os.O_RDONLY))
+        os.fsync(handle)
+
+
+def lock_file(path: FilePath) -> Path:
+    """A hidden name beside `path`."""
+    target = Path(os.path.realpath(path))
+    return target.with_name(f"{_prefix(target)}lock")
 
 
 def remove_leftovers(path: FilePath) -> None:

@@ -1,6 +1,7 @@
 """Everything that decides a trained tagger, apart from its data."""
 
 import os
+import warnings
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -15,9 +16,11 @@ from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
 from crf_torch.data.presets import resolves_to, suited_to
 from crf_torch.tagger.building import build_pipeline
+from crf_torch.tagger.checks import MANY_MARKERS
 from crf_torch.tagger.growing import grow
 from crf_torch.tagger.hmm_building import build_hmm
 from crf_torch.tagger.kinds import KINDS, settings_for
+from crf_torch.tagger.layout import share
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.options import ModelOptions
 from crf_torch.tagger.pipeline import Pipeline
@@ -123,11 +126,24 @@ class Recipe:
 
     def build(self, corpus: Corpus) -> tuple[Pipeline, SparseBatch, Tensor]:
         """The pipeline before training, and the corpus's attributes and tags."""
+        _warn_of_empty_field(corpus, self.options.label_column)
         if self.options.model == "hmm":
             return build_hmm(corpus, self.template, self.options, self.device, self.start)
         if self.start is None:
             return build_pipeline(corpus, self.template, self.options, self.device)
         return grow(self.start, corpus, self.device)
+
+
+def _warn_of_empty_field(corpus: Corpus, field: str | None) -> None:
+    """In CoNLL-U's other fields, _ is a value like any other."""
+    if field not in ("upos", "xpos", "deprel") or corpus.tokens == 0 or corpus.unknown == "_":
+        return
+    if MANY_MARKERS < share(corpus.columns[-1], "_".__eq__) < 1:
+        warnings.warn(
+            f"{corpus.name}: _ is learnt as a label; if it means that {field} is unknown, "
+            "pass --unknown-label _",
+            stacklevel=2,
+        )
 
 
 def _check_constraints(scheme: str | None, start: Pipeline) -> None:

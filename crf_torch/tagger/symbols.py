@@ -74,7 +74,7 @@ def collect_symbols(corpus: Corpus, template: Template | None, min_frequency: in
         if len(dictionary) == 0:
             raise ValueError(f"no attribute occurs {min_frequency:,} times; lower that minimum")
     else:
-        _check_lines(template)
+        check_lines(template)
         for rule in template.rules:
             other = _name(rule) + _OTHER
             add_frequent(*collect_attributes(replace(template, rules=(rule,)), corpus), other)
@@ -87,7 +87,7 @@ def _name(rule: Rule) -> str:
     return rule.macros[0].before if rule.macros else rule.after
 
 
-def _check_lines(template: Template) -> None:
+def check_lines(template: Template) -> None:
     for rule in template.rules:
         if rule.on_edges:
             raise ValueError(

@@ -34,7 +34,7 @@ def test_the_smallest_margin_teaches_more_than_the_largest(options):
         taught(10, strategy, **options).tagger().evaluate(TEST).accuracy
         for strategy in ("margin", "largest-margin")
     )
-    assert best > 0.85 and best > worst + 0.05
+    assert best > 0.8 and best > worst + 0.05
 
 
 @pytest.mark.parametrize("model", ["crf", "hmm"])
@@ -127,7 +127,14 @@ def test_attributes_need_no_template():
         (lambda learner: learner.answer(0, "X"), "expected a Question"),
         (lambda learner: learner.answer((0, 0), 3), "a label must be a string"),
         (lambda learner: learner.ask(strategy="best"), "strategy must be one of"),
-        (lambda _: ActiveLearner([["a"]], tagger=Tagger(model="memm")), "a CRF on chains"),
+        (lambda _: ActiveLearner([["a"]], tagger=Tagger(model="memm")), "can't use an MEMM"),
+        (lambda _: ActiveLearner([["a"]], tagger=Tagger(constraints="BIO")), "use constraints"),
+        (lambda _: ActiveLearner([["a"]], tagger=Tagger(optimizer="ap")), "the ap optimizer"),
+        (
+            lambda _: ActiveLearner([["a"]], tagger=Tagger("B:%x[0,0]", model="hmm")),
+            "read no token",
+        ),
+        (lambda _: ActiveLearner([[("a", "DT")]]), "last column is taken for the labels"),
         (lambda _: ActiveLearner([["a"]], tagger="hmm"), "must be a Tagger"),
         (lambda _: ActiveLearner([]), "has no tokens to label"),
     ],

@@ -123,6 +123,51 @@ def test_labels_added_to_the_input_are_merged(annotate):
     assert answers() == {1: "X", 2: "Z", 3: "X", 4: "Y"}
 
 
+def test_sequences_added_to_the_input_are_taken_up(annotate):
+    Path("some").write_text("a\n\nb\nc")
+    annotate(["X"] * 3, file="some")
+    Path("some").write_text("a\n\nb\nc\n\nd\n")
+    assert annotate(["Y"], file="some").lines == [6]
+    assert Path("new.answers").read_text().split() == [*"aXbXcXdY"]
+    assert "every token has a label" in annotate([], file="some").stderr
+    Path("some").write_text("a\n\nb\nc\nd\n")
+    assert "line 4 doesn't match some, line 4" in annotate([], file="some").stderr
+
+
+def test_answers_for_another_field_stay(annotate):
+    Path("some.conllu").write_text(CONLLU)
+    annotate(["AUX"], file="some.conllu")
+    annotate(["XX"] * 2, "--label-column xpos", "some.conllu")
+    expected = CONLLU.replace("be\t_\t_", "be\tAUX\tXX").replace("PRON\t_", "PRON\tXX")
+    assert Path("new.answers.conllu").read_text() == expected
+
+
+def test_a_full_disk_asks_again(annotate, monkeypatch):
+    write, failures = Path.write_bytes, [OSError(28, "No space left on device")]
+
+    def failing_once(path, data):
+        if failures:
+            raise failures.pop()
+        write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", failing_once)
+    result = annotate(["X", "s", "Y", "q"])
+    assert "new.answers: No space left on device; that wasn't saved" in result.stderr
+    assert result.lines[0] == result.lines[1] and answers() == {result.lines[2]: "Y"}
+
+
+def test_an_interrupt_during_a_refit_still_saves_the_model(annotate, monkeypatch):
+    fit, interrupts = Pool._fit, [KeyboardInterrupt]
+
+    def interrupted_once(pool, start):
+        if interrupts:
+            raise interrupts.pop()
+        return fit(pool, start)
+
+    monkeypatch.setattr(Pool, "_fit", interrupted_once)
+    assert annotate(["X", "Y"]).exit_code == 0 and Tagger.load("new").labels == ["X"]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -130,8 +175,11 @@ def test_labels_added_to_the_input_are_merged(annotate):
         ("words -o new --answers words", "would replace words"),
         ("words -o new --answers link", "would replace words"),
         ("words -o new --answers new", "would replace new"),
-        ("words -o new --answers train.txt", "doesn't hold the tokens of words"),
-        ("words -o new --answers model", "doesn't read as answers"),
+        ("words -o new --answers train.txt", "train.txt, line 1 doesn't match words, line 3"),
+        ("words -o model", "annotate would replace it"),
+        ("words -o new --answers other --unknown-label NA", "has no NA, and mostly ?"),
+        ("commas -o new", "commas and semicolons don't separate"),
+        ("words -o new --answers model", "keep these answers elsewhere"),
         ("words -o new --answers nowhere/a", "can't write in the folder"),
         ("words -o new --answers a.gz", "saved as plain text"),
         ("words -o test.txt", "is not a crf-torch model"),
@@ -143,6 +191,8 @@ def test_labels_added_to_the_input_are_merged(annotate):
 )
 def test_refusals_damage_nothing(annotate, run, line, message):
     os.link("words", "link")
+    Path("other").write_text("Ada ?\nsings X\n\nBob ?\nhums ?\nwell ?\n")
+    Path("commas").write_text("Ada,X\nsings,?\n")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     result = run(f"annotate {line}", "X\n")
     assert result.exit_code in (1, 2) and message in result.stderr

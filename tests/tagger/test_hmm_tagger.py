@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import pytest
 import torch
 
-from crf_torch import Tagger
+from crf_torch import HMM, Tagger
 from crf_torch.tagger import checkpoints
 from crf_torch.tagger.explanation import explain_line
 from crf_torch.tagger.hmm_run import HmmRun
@@ -133,6 +133,17 @@ def test_without_labels_it_finds_classes():
     assert Tagger(WORD, model="hmm", states=2, seed=1).fit(words).history[0] != tagger.history[0]
 
 
+def test_without_labels_it_gets_past_the_plateau_of_its_start():
+    """Other starts end in a local optimum, where the states follow each other by chance."""
+    emissions = [[0.7, 0.2, 0.1], [0.1, 0.2, 0.7]]
+    sticky = HMM.from_probabilities([0.5] * 2, [[0.9, 0.1], [0.2, 0.8]], emissions)
+    symbols, _ = sticky.sample(200, 30, generator=torch.Generator().manual_seed(0))
+    words = [list(map(str, row)) for row in symbols.tolist()]
+    losses = [each.loss for each in Tagger(WORD, model="hmm", states=2, seed=3).fit(words).history]
+    assert losses[1] - losses[2] < 1e-4 * losses[2]
+    assert losses[-1] < -sticky.log_probability(symbols).sum() + 10 < losses[2] - 100
+
+
 def test_an_unvisited_state_and_unseen_symbols_stay_finite():
     tagger = Tagger(WORD, model="hmm", min_frequency=2).fit([*DATA, [("zz", "Z")]])
     symbols, _ = probabilities(tagger)
@@ -204,6 +215,7 @@ def test_a_stopped_run_resumes_to_the_same_model(training, testing, tmp_path, mo
         ({"states": 0}, "a number of states must be"),
         ({"states": {}}, "must map one or more labels"),
         ({"states": 5000}, "10,000 states, over the limit"),
+        ({"states": 100}, "8 tokens, too few for 200 states"),
         ({"states": {"Z": 2}}, "names 'Z', which no token"),
         ({"states": {"?": 2}, "unknown_label": "?"}, "the marker for no label"),
         ({"template": WORD + "B1:%x[0,0]\n"}, "line 2: an HMM's transitions read no token"),

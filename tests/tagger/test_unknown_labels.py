@@ -82,11 +82,16 @@ def test_a_forgotten_option_gets_a_warning(training):
         assert "?" in Tagger(epochs=1).fit(hidden(training[:10], 0.5)).labels
 
 
+def test_so_does_an_empty_field_of_conllu():
+    with pytest.warns(UserWarning, match="upos is unknown, pass --unknown-label _"):
+        Tagger(format="conllu", epochs=1).fit([[("a", "X"), ("b", "_")]])
+
+
 @pytest.mark.parametrize(
     ("options", "labels", "message"),
     [
-        ({}, "??", "every label is unknown"),
-        ({"model": "hmm"}, "??", "every label is unknown.* --states N"),
+        ({}, "??", "no token has a known label"),
+        ({"model": "hmm"}, "??", "no token has a known label.* --states N"),
         ({"optimizer": "ap"}, "X?", "ap optimizer can't learn from unknown labels"),
         ({"inference": "serial"}, "X?", "belief propagation can't learn from unknown labels"),
         ({"unknown_label": ""}, "XY", "must be text without blanks"),
