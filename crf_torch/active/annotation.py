@@ -16,12 +16,12 @@ from crf_torch.data.columns import NO_COMMAS
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import read_text
 from crf_torch.data.formats import check_name
+from crf_torch.data.output import check_output
 from crf_torch.data.presets import template_file
 from crf_torch.data.printing import counted
 from crf_torch.tagger.checks import usable_device
 from crf_torch.tagger.layout import check_file_export, share
 from crf_torch.tagger.model_file import save_model
-from crf_torch.tagger.output import check_output
 from crf_torch.tagger.recipe import Recipe
 
 

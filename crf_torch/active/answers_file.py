@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 from crf_torch.data.conllu import with_field
 from crf_torch.data.corpus import Column, Corpus
 from crf_torch.data.files import read_text
+from crf_torch.data.output import check_folder, is_same_file, lock_file, replacing
 from crf_torch.data.printing import counted
 from crf_torch.tagger.options import ModelOptions
-from crf_torch.tagger.output import check_folder, is_same_file, lock_file, replacing
 
 _ELSEWHERE = "keep these answers elsewhere (--answers)"
 

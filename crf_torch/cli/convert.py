@@ -26,9 +26,9 @@ def convert(their_model: str, output: str, encoding: str) -> None:
     """
     start_torch(None)
     from crf_torch.data.files import display_name
+    from crf_torch.data.output import check_output
     from crf_torch.interop import read_foreign_model
     from crf_torch.tagger.model_file import save_model
-    from crf_torch.tagger.output import check_output
 
     check_output(output, [their_model])
     pipeline = read_foreign_model(their_model, encoding=encoding)

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from crf_torch.data.files import FilePath
+from crf_torch.data.output import check_folder, check_output
 from crf_torch.interop import read_crfsuite_model
 from crf_torch.interop.crfsuite import MAGIC
 from crf_torch.tagger.kinds import KINDS
 from crf_torch.tagger.model_file import load_model, save_model
-from crf_torch.tagger.output import check_folder, check_output
 from crf_torch.tagger.pipeline import Pipeline
 
 _CPU = torch.device("cpu")

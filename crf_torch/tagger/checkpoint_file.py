@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from crf_torch.data.files import FilePath
-from crf_torch.tagger.output import replacing, starts_like
+from crf_torch.data.model_files import CHECKPOINT_KEY
+from crf_torch.data.output import replacing, starts_like
 
 FORMAT_VERSION = 1
 
-CHECKPOINT_KEY = "crf_torch_checkpoint"
 _NOTES = "notes"  # JSON, in a tensor so that it may be long
 
 

@@ -8,14 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from crf_torch.data.files import FilePath
+from crf_torch.data.output import check_folder, remove_leftovers
 from crf_torch.tagger.checkpoint_file import (
     Checkpoint,
     is_checkpoint,
     load_checkpoint,
     save_checkpoint,
 )
-from crf_torch.tagger.output import check_folder, remove_leftovers
-from crf_torch.training.workers import differences
+from crf_torch.workers import differences
 
 _SHARE_OF_TIME = 0.03
 _SHORTEST_GAP = 1.0  # seconds, after the first checkpoint

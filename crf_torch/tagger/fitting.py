@@ -22,7 +22,7 @@ from crf_torch.training.memm_run import MemmRun
 from crf_torch.training.outcome import check_useful, objective
 from crf_torch.training.run import Run
 from crf_torch.training.settings import FULL_BATCH_OPTIMIZERS, Settings
-from crf_torch.training.workers import ALONE, Workers
+from crf_torch.workers import ALONE, Workers
 
 
 class Fitting:

@@ -10,16 +10,16 @@ import torch
 
 from crf_torch import __version__
 from crf_torch.data.corpus import Corpus
+from crf_torch.data.output import check_output
 from crf_torch.data.presets import template_file
 from crf_torch.data.printing import counted
 from crf_torch.tagger.checkpoints import check_checkpoint_path
 from crf_torch.tagger.checks import usable_device
 from crf_torch.tagger.fitting import Fitting
 from crf_torch.tagger.model_file import load_model, save_model
-from crf_torch.tagger.output import check_output
 from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.streaming import train_stream
-from crf_torch.training.workers import Workers, joined, local_device
+from crf_torch.workers import Workers, joined, local_device
 
 Say = Callable[[str], None]
 

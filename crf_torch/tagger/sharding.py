@@ -20,7 +20,7 @@ from crf_torch.tagger.checks import check_training_data
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.recipe import Recipe
 from crf_torch.tagger.schemes import constraints_of
-from crf_torch.training.workers import Workers
+from crf_torch.workers import Workers
 
 
 def own_sequences(corpus: Corpus, workers: Workers) -> NDArray[np.int64]:

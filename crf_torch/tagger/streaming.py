@@ -19,12 +19,12 @@ import torch
 from crf_torch.data.chunks import Chunk
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath, display_name, standard_input
+from crf_torch.data.output import check_output
 from crf_torch.data.pipes import Reader
 from crf_torch.data.stream import Chunker
 from crf_torch.tagger.doubts import warn_of_training
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import save_model
-from crf_torch.tagger.output import check_output
 from crf_torch.tagger.schemes import BrokenScheme
 from crf_torch.tagger.scoring import Scores
 from crf_torch.tagger.signals import noting

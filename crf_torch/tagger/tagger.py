@@ -11,6 +11,7 @@ import torch
 from crf_torch.data.corpus import Corpus
 from crf_torch.data.files import FilePath
 from crf_torch.data.lists import Labels, Sequences, from_lists
+from crf_torch.data.output import check_output
 from crf_torch.data.presets import template_file
 from crf_torch.tagger.checkpoints import check_checkpoint_path
 from crf_torch.tagger.checks import usable_device
@@ -20,7 +21,6 @@ from crf_torch.tagger.history import EpochRecord
 from crf_torch.tagger.learner import Learner
 from crf_torch.tagger.model_file import load_model, save_model
 from crf_torch.tagger.options import ModelOptions
-from crf_torch.tagger.output import check_output
 from crf_torch.tagger.pipeline import Pipeline
 from crf_torch.tagger.rankings import Labelling, labellings, named_marginals
 from crf_torch.tagger.recipe import Recipe

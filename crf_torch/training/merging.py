@@ -19,7 +19,7 @@ from torch import Tensor
 
 from crf_torch.sparse.pattern import Pattern
 from crf_torch.training.engine import Engine, State, Task, Weights
-from crf_torch.training.workers import Workers
+from crf_torch.workers import Workers
 
 MERGES_AN_EPOCH = 4
 _CURVATURE = 0.3

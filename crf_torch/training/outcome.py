@@ -17,7 +17,7 @@ from crf_torch.sparse.observed import check_label_range
 from crf_torch.training import health, partial_labels, rates
 from crf_torch.training.layout import weighted
 from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan
-from crf_torch.training.workers import ALONE, Workers
+from crf_torch.workers import ALONE, Workers
 
 if TYPE_CHECKING:
     from crf_torch.graph.settings import Settings

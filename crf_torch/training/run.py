@@ -23,7 +23,7 @@ from crf_torch.training.partial_labels import has_unknown, refuse_unknown, unlab
 from crf_torch.training.scaling import Scaling
 from crf_torch.training.settings import ONLINE_OPTIMIZERS, Plan, Settings
 from crf_torch.training.stepping import Stepping
-from crf_torch.training.workers import ALONE, Workers
+from crf_torch.workers import ALONE, Workers
 
 if TYPE_CHECKING:
     from crf_torch.graph.settings import Settings as Propagation

@@ -8,7 +8,7 @@ from torch import Tensor
 from crf_torch.models.scaling import IterativeScaling
 from crf_torch.training import rates
 from crf_torch.training.engine import Task, Weights
-from crf_torch.training.workers import Workers
+from crf_torch.workers import Workers
 
 _TOLERANCE = 1e-4
 

@@ -11,7 +11,7 @@ from crf_torch.training import rates
 from crf_torch.training.engine import Sgd, Smd, State, Task, Weights, make_engine
 from crf_torch.training.merging import MERGES_AN_EPOCH, Merging, per_weight
 from crf_torch.training.settings import Plan
-from crf_torch.training.workers import Workers
+from crf_torch.workers import Workers
 
 FLOPS_A_CALL = 1e10  # some tenths of a second
 _SAMPLED_ENTRIES = 4096

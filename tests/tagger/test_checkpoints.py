@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from crf_torch import Tagger
-from crf_torch.tagger import checkpoint_file, checkpoints, output
+from crf_torch.data import output
+from crf_torch.tagger import checkpoint_file, checkpoints
 from crf_torch.training.run import Run
 
 TEMPLATE = "U0:%x[0,0]\nU1:%x[-1,0|shape]\nB1:%x[0,0|shape]\nB"

@@ -10,7 +10,7 @@ from crf_torch import SparseBatch, SparseCRF
 from crf_torch.training import Settings, online, train_epochs
 from crf_torch.training.outcome import check_useful
 from crf_torch.training.run import Run
-from crf_torch.training.workers import Workers
+from crf_torch.workers import Workers
 from tests.sparse.corpora import random_batch, random_labels
 from tests.training.peers import crfsuite_items, crfsuite_weights, trained_crfsuite
 

@@ -104,7 +104,7 @@ class Workers:
         except RuntimeError as error:
             raise ConnectionError(
                 f"worker {self.rank} lost touch with another worker, which has failed or been "
-                "stopped; start the job again with --resume"
+                "stopped; start the job again, with --resume if it is `train`"
             ) from error
 
 
