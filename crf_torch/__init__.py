@@ -7,6 +7,7 @@ if _TYPE_CHECKING:
     from crf_torch import active, distributions, functional, graph, optim
     from crf_torch import plots as plots
     from crf_torch import sklearn as sklearn
+    from crf_torch import topics as topics
     from crf_torch.chain.constraints import Constraints
     from crf_torch.chain.layer import CRF
     from crf_torch.data.batch import SparseBatch
@@ -32,8 +33,18 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `crf-torch --help` doesn't wait for torch.
-# `import *` leaves out `plots`, which needs matplotlib, and `sklearn`, which would hide another.
-_SUBMODULES = ("active", "distributions", "functional", "graph", "optim", "plots", "sklearn")
+# `import *` leaves out `plots`, which needs matplotlib, `sklearn`, which would hide another, and
+# `topics`, which no CRF needs.
+_SUBMODULES = (
+    "active",
+    "distributions",
+    "functional",
+    "graph",
+    "optim",
+    "plots",
+    "sklearn",
+    "topics",
+)
 _HOMES = {
     "CRF": "chain.layer",
     "Constraints": "chain.constraints",

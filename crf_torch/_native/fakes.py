@@ -1,7 +1,7 @@
 """The shapes of the native operators' results, for fake and meta tensors.
 
-The text and graph operators and the training engines have none: their results' sizes, or their
-state, are out of a tracer's sight. An operator that only changes its arguments needs none.
+The text, graph and topics operators and the training engines have none: their results' sizes, or
+their state, are out of a tracer's sight. An operator that only changes its arguments needs none.
 """
 
 from __future__ import annotations

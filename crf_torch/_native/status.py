@@ -21,14 +21,15 @@ def device_types() -> list[str]:
     return ["cpu", "cuda"] if named or torch.cuda.is_available() else ["cpu"]
 
 
-def libraries(device_type: str) -> list[Library]:
+def libraries(device_type: str, with_topics: bool = False) -> list[Library]:
     subjects = recipes.CUDA_SUBJECTS if device_type == "cuda" else recipes.SUBJECTS
+    subjects = tuple(each for each in subjects if with_topics or each != "topics")
     return [_native.library_for(subject, device_type) for subject in subjects]
 
 
-def build_all() -> Iterator[Path]:
+def build_all(with_topics: bool = False) -> Iterator[Path]:
     """Builds every library side by side, and yields each file once it has loaded."""
-    wanted = [library for device_type in device_types() for library in libraries(device_type)]
+    wanted = [library for kind in device_types() for library in libraries(kind, with_topics)]
     if not all(map(_is_built, wanted)) and not make_writable(cache_dir()):
         raise BuildError(f"{cache_dir()} is not writable; set CRF_TORCH_CACHE to another folder")
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -13,6 +13,7 @@ from crf_torch.cli.program import Program
 from crf_torch.cli.suggest import suggest
 from crf_torch.cli.system import build, info
 from crf_torch.cli.tag import tag
+from crf_torch.cli.topics import topics
 from crf_torch.cli.train import train
 
 
@@ -32,6 +33,7 @@ for _command in (
     annotate,
     convert,
     infer,
+    topics,
     build,
     info,
 ):

@@ -20,13 +20,14 @@ from crf_torch.data.stream import sequence_marks
 from crf_torch.data.strings import Strings, byte_tensor
 from crf_torch.graph.workloads import graph_results
 from crf_torch.sparse.rows import adds_in_place, update_rows
+from crf_torch.topics import HDP, LDA
 from tests.compile.models import EveryMethod, K, make_batch, make_layer, one_number
 from tests.sparse.corpora import random_batch, random_labels
 from tests.training.engine_problems import METHODS, Case, problem_of
 from tests.training.test_engines import results as run_engine
 
 UNTRACED = ("test_schema", "test_autograd_registration")
-WITHOUT_FAKES = ("graph", "text", "training")  # crf_torch/_native/fakes.py says why
+WITHOUT_FAKES = ("graph", "text", "topics", "training")  # crf_torch/_native/fakes.py says why
 
 all_parts = pytest.mark.parametrize(
     "parts",
@@ -91,10 +92,16 @@ def use_graphs(device):
     graph_results(device, torch.float32, kind="trees", labels=2, side=2)
 
 
+def use_topics(_):
+    for model in (HDP(2, sweeps=1), LDA(2, sweeps=1)):
+        model.fit([["a", "b"], ["b"]]).transform([["a"]])
+
+
 WORKLOADS = {
     "graph": use_graphs,
     "sparse": use_sparse_models,
     "text": use_text,
+    "topics": use_topics,
     "training": use_engines,
 }
 

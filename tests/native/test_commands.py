@@ -22,7 +22,8 @@ def run(*arguments):
 
 def test_info_builds_nothing_and_build_builds_everything(toy):
     before = run("info").output
-    assert f"to be built on first use: {', '.join(recipes.SUBJECTS)}" in before
+    for_crfs = [subject for subject in recipes.SUBJECTS if subject != "topics"]
+    assert f"to be built on first use: {', '.join(for_crfs)}" in before
     assert recipes.instruction_sets()[0] in before
     assert str(toy.cache) in before
     assert not toy.cache.exists()
@@ -30,7 +31,9 @@ def test_info_builds_nothing_and_build_builds_everything(toy):
     built = run("build")
     assert built.exit_code == 0
     listed = [str(path) in built.output for path in toy.cache.glob("*.so")]
-    assert listed == [True] * len(recipes.SUBJECTS)
+    assert listed == [True] * len(for_crfs) and not list(toy.cache.glob("topics*"))
+    assert run("build", "--topics").exit_code == 0
+    assert len(list(toy.cache.glob("*.so"))) == len(recipes.SUBJECTS)
     assert "native, built" in run("info").output
 
 

@@ -48,6 +48,11 @@ def test_text_tests_pass_under_asan():
     run_tests([recipes.cpu_library("text")], "tests/text")
 
 
+def test_topic_tests_pass_under_asan():
+    library = recipes.cpu_library("topics")
+    run_tests([library], "tests/topics", f"--backends={library.backend}")
+
+
 @pytest.mark.parametrize("subject", recipes.CUDA_SUBJECTS)
 @pytest.mark.parametrize("sanitizer", ["asan", "tsan"])
 def test_the_workload_passes_on_the_emulator_and_launches_every_kernel(

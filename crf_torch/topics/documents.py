@@ -1,0 +1,135 @@
+"""Documents as users give them, turned into a sparse matrix of counts."""
+
+from __future__ import annotations
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+
+from crf_torch.data.strings import offsets_of
+
+MAX_TOKENS, MAX_WORDS, MAX_DOCUMENTS = 2**31 - 1, 10**7, 10**8
+
+Matrix = Any  # scipy's csr_array [documents, words] of int32, with sorted indices and no zeros
+_EXPECTED = "a matrix of counts [documents, words], or a list of lists of words"
+
+
+def as_documents(given: Any, name: str = "X") -> Matrix | list[list[str]]:
+    """Checked, and as one of the two forms."""
+    if isinstance(given, torch.Tensor):
+        given = _from_tensor(given.detach().cpu())
+    if sparse.issparse(given) or (hasattr(given, "__array__") and _is_numeric(np.asarray(given))):
+        return checked_counts(given, name)
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be {_EXPECTED}, got {reprlib.repr(given)}")
+    documents = []
+    for number, document in enumerate(given):
+        if isinstance(document, str | bytes | Mapping) or not isinstance(document, Iterable):
+            raise TypeError(
+                f"{name}[{number}] must be a list of words, got {reprlib.repr(document)}; "
+                "split each text, as in [text.split() for text in texts]"
+            )
+        documents.append(list(document))
+    kinds = set(map(type, chain.from_iterable(documents)))
+    if all(issubclass(kind, str) for kind in kinds):
+        return documents
+    are_numbers = all(issubclass(kind, int | float | np.number) for kind in kinds)
+    if are_numbers and len(set(map(len, documents))) == 1:
+        return checked_counts(documents, name)
+    number, odd = next((n, w) for n, d in enumerate(documents) for w in d if not isinstance(w, str))
+    raise TypeError(
+        f"{name}[{number}] holds {reprlib.repr(odd)}, but {name} must be {_EXPECTED}; "
+        "a word is a string, so write an id as str(id)"
+    )
+
+
+def checked_counts(given: Any, name: str) -> Matrix:
+    given = given if sparse.issparse(given) else np.asarray(given)
+    if given.ndim != 2 or not _is_numeric(given):
+        raise ValueError(f"{name} must be {_EXPECTED}, got {given.dtype} {list(given.shape)}")
+    check_shape(given.shape[0], given.shape[1], name)
+    counts = sparse.csr_array(given.astype(np.float64))  # a copy, in which no sum overflows
+    counts.sum_duplicates()
+    is_count = (counts.data >= 0) & (counts.data == np.floor(counts.data))
+    for entry in np.flatnonzero(~is_count)[:1]:
+        raise ValueError(
+            f"{name}[{rows_of(counts)[entry]}, {counts.indices[entry]}] is {counts.data[entry]:g}, "
+            "but a count is a whole number of at least 0; pass counts, and not tf-idf"
+        )
+    if (tokens := counts.data.sum()) > MAX_TOKENS:
+        raise ValueError(f"{name} has {tokens:,.0f} tokens, over the limit of {MAX_TOKENS:,}")
+    counts.eliminate_zeros()
+    return counts.astype(np.int32)
+
+
+def check_shape(documents: int, words: int, name: str) -> None:
+    for count, limit, noun in (
+        (documents, MAX_DOCUMENTS, "documents"),
+        (words, MAX_WORDS, "distinct words"),
+    ):
+        if count > limit:
+            raise ValueError(f"{name} has {count:,} {noun}, over the limit of {limit:,}")
+
+
+def vocabulary_of(documents: list[list[str]]) -> list[str]:
+    """An empty string is no word."""
+    return sorted(map(str, set(chain.from_iterable(documents)) - {""}))
+
+
+def checked_vocabulary(given: Any) -> list[str]:
+    if isinstance(given, Mapping):  # as in CountVectorizer.vocabulary_
+        if set(given.values()) != set(range(len(given))):
+            raise ValueError("a vocabulary that is a dict must number its words from 0")
+        given = sorted(given, key=given.__getitem__)
+    if isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable):
+        raise TypeError(f"vocabulary must list the words in order, got {reprlib.repr(given)}")
+    words = list(given)
+    for number, word in enumerate(words):
+        if not isinstance(word, str) or not word:
+            raise TypeError(f"word {number} of the vocabulary must be text, got {word!r:.40}")
+    if len(set(words)) < len(words):
+        raise ValueError(f"the vocabulary has {Counter(words).most_common(1)[0][0]!r:.40} twice")
+    return list(map(str, words))
+
+
+def counted_words(documents: list[list[str]], vocabulary: Sequence[str], name: str) -> Matrix:
+    """Words that the vocabulary lacks are left out."""
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    offsets, tokens = offsets_of(documents), chain.from_iterable(documents)
+    words = np.fromiter((numbers.get(token, -1) for token in tokens), np.int32, offsets[-1])
+    parts = (words >= 0).astype(np.int32), words.clip(min=0), offsets
+    return checked_counts(sparse.csr_array(parts, (len(documents), len(vocabulary))), name)
+
+
+def rows_of(counts: Matrix) -> NDArray[np.int64]:
+    """The document of each entry."""
+    return np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
+
+
+def lengths_of(counts: Matrix) -> NDArray[np.int64]:
+    return np.asarray(counts.sum(1, dtype=np.int64)).ravel()
+
+
+def tokens_of(counts: Matrix) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Each token's word, and each document's first token."""
+    words = np.repeat(counts.indices.astype(np.int32), counts.data)
+    return words, np.append(0, lengths_of(counts).cumsum())
+
+
+def _is_numeric(array: Any) -> bool:
+    return bool(array.dtype.kind in "biuf")
+
+
+def _from_tensor(tensor: torch.Tensor) -> Any:
+    if tensor.layout == torch.strided or tensor.ndim != 2:
+        return tensor.to_dense().double().numpy()
+    tensor = tensor.to_sparse_coo().coalesce()
+    values, places = tensor.values().double().numpy(), tuple(tensor.indices().numpy())
+    return sparse.coo_array((values, places), tuple(tensor.shape))

@@ -1,0 +1,264 @@
+"""What HDP and LDA share: fitting, inference, scores and files, in scikit-learn's manner."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import sys
+import time
+from dataclasses import asdict, replace
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.exceptions import NotFittedError
+from tqdm import tqdm
+
+from crf_torch.data.files import FilePath
+from crf_torch.data.output import check_output
+from crf_torch.topics import documents, evaluation, parameters
+from crf_torch.topics.documents import Matrix
+from crf_torch.topics.kernels import TABLES, TOKENS
+from crf_torch.topics.merging import MERGES
+from crf_torch.topics.model_file import Saved, load_topics, save_topics
+from crf_torch.topics.sample import Sample, Table
+from crf_torch.topics.sampler import Plan, Sampler
+from crf_torch.workers import Workers
+
+Model = TypeVar("Model", bound="TopicModel")
+Record = dict[str, Any]
+
+
+class TopicModel(TransformerMixin, BaseEstimator):
+    _kind: ClassVar[str]
+
+    sweeps: int
+    n_jobs: int | None
+    merge: str
+    merge_every: int
+    distributed: bool
+    evaluate_every: int
+    random_state: Any
+    verbose: bool
+
+    def fit(
+        self: Model, X: Any, y: Any = None, *, vocabulary: Any = None, held_out: Any = None
+    ) -> Model:
+        """Samples topics for `X`: a matrix of counts [documents, words], or lists of words.
+
+        `vocabulary` names a matrix's columns, or the only words of the lists that count.
+        `held_out` has further words of the same documents, for `perplexity_`. `y` is ignored.
+        After an error or an interrupt, the model is as it was.
+        """
+        workers = parameters.workers_for(self.distributed)
+        with workers.together():
+            plan, rounds = self._checked_plan()
+            corpus, words = _training_corpus(X, vocabulary)
+            held = None if held_out is None else _held_out(held_out, corpus, words)
+        if workers.count > 1:
+            plan = replace(plan, seed=workers.gather_json(plan.seed)[0])
+            scoring = {"the evaluation": [held is None, self.evaluate_every]}
+            facts = {"sweeps": sum(rounds), "merge_every": rounds[0], "the data": _digest(corpus)}
+            workers.require_same(asdict(plan) | facts | scoring)
+        with workers.together():
+            sampler = Sampler(corpus, plan, workers)
+        with sampler:
+            history = self._run(sampler, rounds, held, plan.seed, workers)
+            sample = Sample.of(sampler, plan.seed)
+        self._take(sample, words, history)
+        return self
+
+    def transform(self, X: Any) -> Table:
+        """[documents, topics]: each new document's proportions, with the topics held fixed."""
+        sample = self._fitted()
+        return sample.inferred_topics(self._counts(X, "X"), parameters.threads_for(self.n_jobs))
+
+    def perplexity(self, X: Any, *, given: Any = None) -> float:
+        """Of the words of `X`, under the topics that its documents' `given` other words suggest.
+
+        Without `given`, a tenth of each document is predicted from the rest.
+        """
+        sample, counts = self._fitted(), self._counts(X, "X")
+        if given is None:
+            given, counts = evaluation.hold_out(counts, random_state=0)
+        given = self._counts(given, "given")
+        _check_same_documents(counts, given, "given")
+        mixtures = sample.inferred_topics(given, parameters.threads_for(self.n_jobs))
+        return evaluation.perplexity(mixtures, self.components_, counts)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Minus the logarithm of `perplexity(X)`, so that higher is better."""
+        return -math.log(self.perplexity(X))
+
+    def top_words(self, n: int = 10) -> list[list[tuple[str | int, float]]]:
+        """For each topic, its `n` likeliest words with their probabilities.
+
+        Without a vocabulary, a word is its column. Words that the topic has never had are left out.
+        """
+        counts, n = self._fitted().counts[:TOKENS], parameters.checked_whole("n", n, 0)
+        names: Any = self.vocabulary_ or range(len(counts))
+        found = []
+        for own, chances in zip(counts.T, self.components_, strict=True):
+            seen = np.flatnonzero(own)
+            best = seen[np.argsort(-own[seen], kind="stable")[:n]].tolist()
+            found.append([(names[word], float(chances[word])) for word in best])
+        return found
+
+    @property
+    def document_topics_(self) -> Table:
+        """[documents, topics]: the training documents' proportions in the final sample."""
+        return self._fitted().training_topics()
+
+    def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
+        topics = range(self._fitted().counts.shape[1])
+        return np.array([f"{self._kind}{topic}" for topic in topics], object)
+
+    def save(self, path: FilePath) -> None:
+        """Writes one safetensors file. It replaces a model whole, and refuses any other file."""
+        sample = self._fitted()
+        check_output(path)
+        options = self.get_params() | {"random_state": sample.seed}
+        options = json.loads(json.dumps(options, default=lambda value: np.asarray(value).tolist()))
+        save_topics(path, self._kind, Saved(sample, self.vocabulary_, options, self.history_))
+
+    @classmethod
+    def load(cls: type[Model], path: FilePath) -> Model:
+        sample, vocabulary, options, history = load_topics(path, cls._kind)
+        known = options.keys() & cls().get_params().keys() - {"distributed"}
+        model = cls(**{k: tuple(v) if isinstance(v := options[k], list) else v for k in known})
+        model._take(sample, vocabulary, history)
+        return model
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.positive_only = True
+        return tags
+
+    def _plan(self) -> Plan:
+        """With the parameters that only this kind of model has."""
+        raise NotImplementedError
+
+    def _checked_plan(self) -> tuple[Plan, list[int]]:
+        """And the number of sweeps before each merge."""
+        sweeps = parameters.checked_whole("sweeps", self.sweeps, 1, 10**7)
+        interval = parameters.checked_whole("merge_every", self.merge_every, 1)
+        parameters.checked_whole("evaluate_every", self.evaluate_every, 0)
+        if self.merge not in MERGES:
+            raise ValueError(f"merge must be {' or '.join(MERGES)}, got {self.merge!r}")
+        threads, seed = parameters.threads_for(self.n_jobs), parameters.seed_from(self.random_state)
+        plan = replace(self._plan(), threads=threads, merge=self.merge, seed=seed)
+        return plan, [min(interval, sweeps - done) for done in range(0, sweeps, interval)]
+
+    def _run(
+        self, sampler: Sampler, rounds: list[int], held: Matrix | None, seed: int, workers: Workers
+    ) -> list[Record]:
+        history, total, began = [], sum(rounds), time.perf_counter()
+        is_shown = bool(self.verbose) and workers.is_first
+        sampler.start()
+        with tqdm(
+            total=total, unit="sweep", leave=False, disable=None if is_shown else True
+        ) as bar:
+            for sweeps in rounds:
+                sampler.advance(sweeps)
+                record = _record(sampler, time.perf_counter() - began)
+                is_last = sampler.sweeps == total
+                if held is not None and (is_last or _passes(sampler, sweeps, self.evaluate_every)):
+                    paused, sample = time.perf_counter(), Sample.of(sampler, seed)
+                    tables = sample.training_topics(), sample.topic_words()
+                    record["perplexity"] = evaluation.perplexity(*tables, held)
+                    began += time.perf_counter() - paused
+                history.append(record)
+                bar.set_postfix_str(_status(record), refresh=False)
+                bar.update(sweeps)
+                if is_shown and bar.disable and (is_last or _passes(sampler, sweeps, total // 10)):
+                    print(f"sweep {sampler.sweeps}/{total}: {_status(record)}", file=sys.stderr)
+        return history
+
+    def _take(self, sample: Sample, vocabulary: list[str] | None, history: list[Record]) -> None:
+        self.components_ = sample.topic_words()
+        self._sample, self.vocabulary_, self.history_ = sample, vocabulary, history
+        self.n_components_, self.n_features_in_ = self.components_.shape
+        self.topic_shares_ = sample.counts[TOKENS] / sample.counts[TOKENS].sum()
+        self.alpha_ = sample.concentrations.alpha
+        self.perplexity_ = history[-1].get("perplexity") if history else None
+
+    def _fitted(self) -> Sample:
+        if not hasattr(self, "_sample"):
+            name = type(self).__name__
+            raise NotFittedError(f"this {name} has no topics yet: call fit, or use {name}.load")
+        return self._sample
+
+    def _counts(self, given: Any, name: str) -> Matrix:
+        return _counts(given, name, self.n_features_in_, self.vocabulary_)
+
+
+def _training_corpus(X: Any, vocabulary: Any) -> tuple[Matrix, list[str] | None]:
+    given = documents.as_documents(X)
+    words = None if vocabulary is None else documents.checked_vocabulary(vocabulary)
+    if isinstance(given, list):
+        words = documents.vocabulary_of(given) if words is None else words
+        given = documents.counted_words(given, words, "X") if words else None
+    elif words is not None and len(words) != given.shape[1]:
+        raise ValueError(f"X has {given.shape[1]:,} columns, but there are {len(words):,} words")
+    if given is None or given.nnz == 0:
+        raise ValueError("the documents have no words to learn from")
+    return given, words
+
+
+def _counts(given: Any, name: str, columns: int, vocabulary: list[str] | None) -> Matrix:
+    found = documents.as_documents(given, name)
+    if not isinstance(found, list):
+        if found.shape[1] != columns:
+            raise ValueError(
+                f"{name} has {found.shape[1]:,} columns, but the model has {columns:,} words; "
+                "count both with the same vocabulary"
+            )
+        return found
+    if vocabulary is None:
+        raise ValueError(
+            f"{name} is lists of words, but the model was fitted to a matrix without a "
+            "vocabulary; pass a matrix, or give fit the vocabulary"
+        )
+    return documents.counted_words(found, vocabulary, name)
+
+
+def _held_out(given: Any, corpus: Matrix, vocabulary: list[str] | None) -> Matrix:
+    held = _counts(given, "held_out", corpus.shape[1], vocabulary)
+    _check_same_documents(corpus, held, "held_out")
+    evaluation.require_tokens(held)
+    return held
+
+
+def _check_same_documents(counts: Matrix, other: Matrix, name: str) -> None:
+    if counts.shape[0] != other.shape[0]:
+        raise ValueError(
+            f"X has {counts.shape[0]:,} documents, but {name} has {other.shape[0]:,}; it holds "
+            "other words of the same documents, as hold_out gives them"
+        )
+
+
+def _digest(corpus: Matrix) -> str:
+    digest = hashlib.sha256()
+    for array in (corpus.shape, corpus.indptr, corpus.indices, corpus.data):
+        digest.update(np.asarray(array, np.int64).data)
+    return digest.hexdigest()
+
+
+def _record(sampler: Sampler, seconds: float) -> Record:
+    record: Record = {"sweep": sampler.sweeps, "seconds": seconds, "topics": sampler.topics}
+    alpha, gamma, _ = sampler.concentrations
+    if gamma is not None:
+        record |= {"tables": int(sampler.counts[TABLES].sum()), "alpha": alpha, "gamma": gamma}
+    return record
+
+
+def _passes(sampler: Sampler, sweeps: int, every: int) -> bool:
+    """Whether the last so many sweeps reached a multiple of `every`."""
+    return every > 0 and sampler.sweeps % every < sweeps
+
+
+def _status(record: Record) -> str:
+    perplexity = f", perplexity {record['perplexity']:,.0f}" if "perplexity" in record else ""
+    return f"{record['topics']:,} topics{perplexity}"

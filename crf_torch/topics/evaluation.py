@@ -1,0 +1,98 @@
+"""Held-out words, and how well a model predicts them."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
+from sklearn.utils import check_random_state
+
+from crf_torch.data.strings import offsets_of
+from crf_torch.topics.documents import Matrix, as_documents, checked_counts, rows_of, tokens_of
+
+_NUMBERS_AT_ONCE = 2**18
+
+
+def hold_out(X: Any, fraction: float = 0.1, *, random_state: Any = None) -> tuple[Any, Any]:
+    """Splits each document's tokens at random: those that are kept, and `fraction` of them.
+
+    Both come in the form of `X`: lists of words, or sparse matrices of its shape.
+    """
+    if not isinstance(fraction, Real) or not 0 <= float(fraction) < 1:
+        raise ValueError(f"the share to hold out must be from 0 to under 1, got {fraction!r}")
+    documents, generator = as_documents(X), check_random_state(random_state)
+    if isinstance(documents, list):
+        flags = iter(_held_tokens(offsets_of(documents), fraction, generator).tolist())
+        kept, held = [], []
+        for document in documents:
+            sides: tuple[list[str], list[str]] = [], []
+            for word in document:
+                sides[next(flags)].append(word)
+            kept.append(sides[0])
+            held.append(sides[1])
+        return kept, held
+    words, offsets = tokens_of(documents)
+    is_held = _held_tokens(offsets, fraction, generator)
+    parts = is_held.astype(np.int32), words, offsets
+    held_counts = checked_counts(sparse.csr_array(parts, documents.shape), "X")
+    return documents - held_counts, held_counts
+
+
+def perplexity(document_topics: ArrayLike, topic_words: ArrayLike, counts: Any) -> float:
+    """exp(-mean log p) over the tokens of `counts` [documents, words], for any topic model.
+
+    p is the sum over topics of `document_topics` [documents, topics] times `topic_words`
+    [topics, words]. The rows of both must sum to 1.
+    """
+    counts = checked_counts(counts, "counts")
+    mixtures = _checked_rows("document_topics", document_topics)
+    topics = _checked_rows("topic_words", topic_words)
+    if (len(mixtures), topics.shape[1]) != counts.shape or mixtures.shape[1] != len(topics):
+        raise ValueError(
+            f"document_topics {list(mixtures.shape)} times topic_words {list(topics.shape)} must "
+            f"have the shape of the counts, {list(counts.shape)}"
+        )
+    require_tokens(counts)
+    rows, by_word, total = rows_of(counts), np.ascontiguousarray(topics.T), 0.0
+    step = max(1, _NUMBERS_AT_ONCE // len(topics))
+    for first in range(0, counts.nnz, step):
+        part = slice(first, first + step)
+        chances = np.einsum("ik,ik->i", mixtures[rows[part]], by_word[counts.indices[part]])
+        if not chances.all():
+            return math.inf
+        total += (np.log(chances) * counts.data[part]).sum()
+    return math.exp(-total / counts.data.sum(dtype=np.int64))
+
+
+def require_tokens(held_out: Matrix) -> None:
+    if held_out.nnz == 0:
+        raise ValueError(
+            "no known word is held out, so there is no perplexity; hold out more, or none at all"
+        )
+
+
+def _held_tokens(offsets: NDArray[np.int64], fraction: float, generator: Any) -> NDArray[np.bool_]:
+    """Each document's share is rounded up or down at random, so that short ones take part."""
+    lengths = np.diff(offsets)
+    quotas = np.floor(lengths * fraction + generator.random_sample(len(lengths))).astype(np.int64)
+    keys = np.repeat(np.arange(len(lengths), dtype=np.int64) << 32, lengths)
+    order = np.argsort(
+        keys + generator.randint(2**32, size=len(keys), dtype=np.int64), kind="stable"
+    )
+    runs = np.column_stack([quotas, lengths - quotas]).ravel()
+    is_held = np.empty(len(keys), np.bool_)
+    is_held[order] = np.repeat(np.tile([True, False], len(lengths)), runs)
+    return is_held
+
+
+def _checked_rows(name: str, given: ArrayLike) -> NDArray[np.float64]:
+    table = np.asarray(given, np.float64)
+    if table.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, got shape {list(table.shape)}")
+    for row in np.flatnonzero(~((table >= 0).all(1) & (abs(table.sum(1) - 1) < 1e-3)))[:1]:
+        raise ValueError(f"row {row} of {name} isn't probabilities that sum to 1; normalise it")
+    return table

@@ -1,0 +1,139 @@
+"""Readers of UCI's bag-of-words files, and of text with a document on each line."""
+
+from __future__ import annotations
+
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from crf_torch.data.files import FilePath, display_name, read_text
+from crf_torch.data.filters import Filter
+from crf_torch.topics.documents import (
+    MAX_TOKENS,
+    Matrix,
+    check_shape,
+    checked_counts,
+    counted_words,
+    vocabulary_of,
+)
+
+Words = list[str] | None
+
+_HEADER = re.compile(r"\s*([0-9]{1,18})[ \t]*\n" * 2 + r"\s*([0-9]{1,18})[ \t]*(?:\n|\Z)")
+_ENTRY = re.compile(r"\s*[-+]?[0-9]{1,18}(?:\s+[-+]?[0-9]{1,18}){2}\s*")
+_LAYOUT = "three lines with the numbers of documents, words and entries"
+
+
+def read_uci(
+    docword: FilePath, vocab: FilePath | None = None, *, encoding: str = "utf-8"
+) -> tuple[Matrix, Words]:
+    """The counts [documents, words] as a sparse matrix, and the words if there is a `vocab`."""
+    return read_documents(docword, vocab, "uci", encoding)
+
+
+def read_documents(
+    path: FilePath, vocab: FilePath | None, format: str | None, encoding: str
+) -> tuple[Matrix, Words]:
+    """Without a `format`, a file is UCI's if it has that header or a `vocab`."""
+    text, name = read_text(path, encoding), display_name(path)
+    if format == "text" or not (format or vocab or _HEADER.match(text)):
+        if format is None:
+            _check_not_numbers(text, name)
+        return _parse_text(text, name)
+    counts = _parse_uci(text, name)
+    if vocab is None:
+        return counts, None
+    words = read_words(vocab, encoding)
+    if len(words) != counts.shape[1]:
+        raise ValueError(
+            f"{display_name(vocab)} has {len(words):,} words, but the header of {name} says "
+            f"{counts.shape[1]:,}; give the vocabulary that belongs to it, with a word on each line"
+        )
+    lines: dict[str, int] = {}
+    for line, word in enumerate(words, 1):
+        if not word or lines.setdefault(word, line) != line:
+            problem = f"the word of line {lines[word]} again" if word else "no word"
+            raise ValueError(f"{display_name(vocab)}, line {line}: {problem}; give each id its own")
+    return counts, words
+
+
+def read_words(path: FilePath, encoding: str) -> list[str]:
+    return [line.strip() for line in read_text(path, encoding).rstrip().split("\n")]
+
+
+@cache
+def as_word(token: str) -> str:
+    """In lower case, without the punctuation at its ends."""
+    return Filter("strip").function()(token).lower()
+
+
+def _parse_text(text: str, name: str) -> tuple[Matrix, list[str]]:
+    documents = [list(map(as_word, line.split())) for line in text.removesuffix("\n").split("\n")]
+    as_word.cache_clear()
+    if not (words := vocabulary_of(documents)):
+        raise ValueError(f"{name} has no words; put a document on each line")
+    return counted_words(documents, words, name), words
+
+
+def _check_not_numbers(text: str, name: str) -> None:
+    start = text[:10_000]
+    if re.search("[0-9]", start) and re.fullmatch(r"[-0-9.,;\"\s]*", start):
+        raise ValueError(
+            f"{name} holds numbers, but doesn't start like a UCI file, with {_LAYOUT}; "
+            "mend that, or pass --format text if each line is a document of word ids"
+        )
+
+
+def _parse_uci(text: str, name: str) -> Matrix:
+    header = _HEADER.match(text)
+    if header is None:
+        raise ValueError(f"{name}, line 1: a UCI file starts with {_LAYOUT}; add them")
+    documents, words, promised = map(int, header.groups())
+    check_shape(documents, words, name)
+    body, first_line = text[header.end() :], text.count("\n", 0, header.end()) + 1
+
+    def lines() -> Iterator[tuple[int, str]]:
+        return ((n, line) for n, line in enumerate(body.split("\n"), first_line) if line.strip())
+
+    entries = _entries(body)
+    if entries is None:
+        number, line = next(each for each in lines() if not _ENTRY.fullmatch(each[1]))
+        raise ValueError(
+            f"{name}, line {number}: {line[:40]!r} isn't three whole numbers between blanks; "
+            "write a document, a word and its count"
+        )
+    limits = np.array([documents, words, MAX_TOKENS])
+    for row, column in np.argwhere((entries < [1, 1, 0]) | (entries > limits))[:1]:
+        raise ValueError(
+            f"{name}, line {next(islice(lines(), row, None))[0]}: the "
+            f"{('document', 'word', 'count')[column]} {entries[row, column]} is outside "
+            f"{int(column < 2)} to {limits[column]:,}; "
+            + ("number from 1, and check the header" if column < 2 else "correct it")
+        )
+    if len(entries) != promised:
+        raise ValueError(
+            f"{name} has {len(entries):,} entries, but its header says {promised:,}; "
+            "copy it again if it was cut short, or correct the header"
+        )
+    places = entries[:, 0] - 1, entries[:, 1] - 1
+    return checked_counts(sparse.coo_array((entries[:, 2], places), (documents, words)), name)
+
+
+def _entries(body: str) -> NDArray[np.int64] | None:
+    """[entries, 3], or None if a line is something else."""
+    if not body.strip():
+        return np.empty((0, 3), np.int64)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # older NumPy only warns as it rounds 1.5
+            entries = np.loadtxt(io.StringIO(body), np.int64, comments=None, ndmin=2)
+    except (ValueError, OverflowError, DeprecationWarning):
+        return None
+    return entries if entries.shape[1] == 3 else None

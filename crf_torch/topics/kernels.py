@@ -1,0 +1,46 @@
+"""The three samplers, on NumPy arrays: native, or else the reference.
+
+`counts` is int32 [words + 2, slots]: each topic's count of each word, then of TOKENS and of TABLES.
+A topic lives in a slot, and is dead if it has no table. A sweep changes the assignments in place,
+and returns new counts.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from crf_torch import _native
+
+Counts = NDArray[np.int32]
+
+TOKENS, TABLES = -2, -1
+UNSEATED = -1
+_SLOT_MULTIPLE = 16
+
+
+def slots_for(topics: int) -> int:
+    return max(1, -(-topics // _SLOT_MULTIPLE)) * _SLOT_MULTIPLE
+
+
+def padded(array: NDArray[Any], slots: int) -> NDArray[Any]:
+    """With zeros after its last column, up to `slots`."""
+    if array.shape[-1] == slots:
+        return array
+    wider = np.zeros((*array.shape[:-1], slots), array.dtype)
+    wider[..., : array.shape[-1]] = array
+    return wider
+
+
+def call(name: str, *arguments: Any) -> NDArray[Any]:
+    """The function of that name in reference.py, which says what it takes."""
+    operators = _native.operators("topics", "cpu")
+    if operators is None:
+        from crf_torch.topics import reference
+
+        return getattr(reference, name)(*arguments)
+    tensors = (torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments)
+    return getattr(operators, name).default(*tensors).numpy()
