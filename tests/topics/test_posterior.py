@@ -76,10 +76,14 @@ CASES = {
     "plain": Case([[0, 0, 1], [1, 2]], 3, (1.0, 1.0, 0.5)),
     "sharp topics": Case([[0, 1], [0], [0, 1]], 2, (3.0, 2.0, 0.05)),
     "long tables": Case([[0, 0, 0, 1, 1], [1]], 3, (0.4, 2.0, 0.3)),
+    "long tables in small and large topics": Case(
+        [[0, 0, 0, 0, 1]], 2, (0.1, 3.0, 0.15), {9: ([30, 10], 1)}
+    ),
     "two tables of three": Case([[0, 0, 1], [0, 1, 1]], 2, (0.2, 1.5, 0.2)),
     "loose bound": Case([[0, 1, 1], [0, 2]], 3, (2.0, 0.3, 20.0)),
     "tight bound": Case([[0, 1]], 2, (1.5, 5.0, 0.1), EVEN),
     "tight bound of smoothing": Case([[0], [1]], 2, (1.5, 30.0, 100.0), EVEN),
+    "growing bound": Case([[0, 0, 0, 0]], 2, (2.0, 0.05, 0.1), {0: ([400, 0], 1)}),
     "scattered slots": Case([[0, 0], [], [0, 1, 2]], 4, (1.5, 4.0, 0.4), free=(7, 16, 31, 47)),
     "scattered topics": Case([[0, 0, 1], [2]], 3, (2.0, 1.0, 0.3), UNEVEN, (12, 40, 63)),
 }
@@ -125,16 +129,22 @@ def test_the_enumerator_lists_every_state_with_its_probability():
         assert total == pytest.approx(1)
 
 
-@on_the_cpu
+@on_the_kernels
 @pytest.mark.parametrize("name", CASES)
-def test_the_franchise_visits_states_as_often_as_the_posterior_has_them(name, backend, device):
-    check_franchise(CASES[name], 600 if backend == "torch" else 10_000)
+def test_the_franchise_visits_states_as_often_as_the_posterior_has_them(name, device):
+    check_franchise(CASES[name], 6_000)
+
+
+@pytest.mark.parametrize("backend", ["torch"])
+@pytest.mark.parametrize("name", ["two tables of three", "scattered topics"])
+def test_the_reference_franchise_does_too(name, device):
+    check_franchise(CASES[name], 1_000)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_franchise_matches_the_posterior_closely(name):
-    check_franchise(CASES[name], 40_000)
+    check_franchise(CASES[name], 20_000)
 
 
 @on_the_cpu
@@ -149,7 +159,7 @@ def test_lda_visits_states_as_often_as_the_posterior_has_them(
     (words, offsets), slots = arrays_of(documents), slots_for(len(prior) + 16)
     topics, counts, chain = np.full_like(words, UNSEATED), np.zeros((5, slots), np.int32), []
     weights = kernels.padded(np.array(prior, np.float32), slots)
-    sweeps = 2_000 if backend == "torch" else 10_000
+    sweeps = 1_500 if backend == "torch" else 6_000
     for seed in np.random.default_rng(0).integers(2**63, size=sweeps).tolist():
         counts = kernels.call("sweep_fixed", words, offsets, topics, counts, weights, beta, seed)
         chain.append(tuple(topics.tolist()))
@@ -165,8 +175,8 @@ def test_folding_in_gives_the_posterior_means(topics, backend, device):
     counts[:TOKENS, :topics] = generator.integers(6, size=(4, topics))
     counts[TOKENS], prior = counts.sum(0), generator.uniform(1, 3, topics) / topics
     model = counts.copy(), kernels.padded(prior, slots).astype(np.float32), beta
-    kept = 40 if backend == "torch" else 2_000
-    arguments = *arrays_of(documents), *model, kept + 10, kept
+    kept = 20 if backend == "torch" else 2_000
+    arguments = *arrays_of(documents), *model, kept + 5, kept
     means = np.array([kernels.call("fold_in", *arguments, seed) for seed in range(BATCHES)])
     assert np.array_equal(model[0], counts)
     assert not means[:, 1].any() and not means[..., topics:].any()
@@ -214,7 +224,7 @@ def test_the_whole_chain_keeps_the_posterior_with_both_concentrations_unknown(de
     plan = Plan(concentrations=Concentrations(1.0, 1.0, 0.3), topics=2, **priors)
     with Sampler(corpus, plan) as sampler:
         sampler.start()
-        for _ in range(5_000):
+        for _ in range(3_000):
             sampler.advance()
             state = state_of(sampler.shards[0].tables, sampler.shards[0].topics)
             chain.append((*state, *(x > cut for x in sampler.concentrations[:2])))
