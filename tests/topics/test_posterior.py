@@ -83,7 +83,7 @@ CASES = {
     "loose bound": Case([[0, 1, 1], [0, 2]], 3, (2.0, 0.3, 20.0)),
     "tight bound": Case([[0, 1]], 2, (1.5, 5.0, 0.1), EVEN),
     "tight bound of smoothing": Case([[0], [1]], 2, (1.5, 30.0, 100.0), EVEN),
-    "growing bound": Case([[0, 0, 0, 0]], 2, (2.0, 0.05, 0.1), {0: ([400, 0], 1)}),
+    "growing bound": Case([[0] * 6], 2, (1.2, 0.001, 0.01), {0: ([4000, 0], 1)}),
     "scattered slots": Case([[0, 0], [], [0, 1, 2]], 4, (1.5, 4.0, 0.4), free=(7, 16, 31, 47)),
     "scattered topics": Case([[0, 0, 1], [2]], 3, (2.0, 1.0, 0.3), UNEVEN, (12, 40, 63)),
 }
