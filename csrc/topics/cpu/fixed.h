@@ -2,7 +2,9 @@
 // (n_jk + prior_k) f_k(w): LDA's sweep, and the topics of a new document.
 #pragma once
 
+#include <algorithm>
 #include <span>
+#include <vector>
 
 #include "topics/cpu/lottery.h"
 #include "topics/cpu/problem.h"
@@ -22,7 +24,7 @@ class FixedTopics {
     smoothing_ = float(beta * double(counts.vocabulary));
     used_ = counts.slots;
     while (used_ > kLanes && prior[used_ - kLanes] == 0) used_ -= kLanes;
-    lottery_.reserve(counts.slots);
+    sums_.resize(counts.slots);
   }
 
   // Unless it `Learns`, the tokens are outside the counts, which are only read.
@@ -46,9 +48,10 @@ class FixedTopics {
         refresh_factor(topic);
       };
       if (topics[i] != kUnseated) count(topics[i], -1);
-      const float total = lottery_.fill(
-          used_, [=](int k) { return simd::load(factors + k) * (load_as_floats(row + k) + beta); });
-      count(topics[i] = lottery_.slot_at(float(random.uniform() * total)), 1);
+      const Lottery lottery(sums_.data(), used_, [=](int k) {
+        return simd::load(factors + k) * (load_as_floats(row + k) + beta);
+      });
+      count(topics[i] = lottery.slot_at(random.coarse() * lottery.total()), 1);
     }
   }
 
@@ -74,8 +77,7 @@ class FixedTopics {
   float smoothing_;
   int used_;
   std::vector<int32_t> own_, topics_;
-  std::vector<float> factors_;
-  Lottery lottery_;
+  std::vector<float> factors_, sums_;
 };
 
 }  // namespace crf::topics

@@ -26,10 +26,8 @@ class Franchise {
   // Draws the topic of a table that had `topic`.
   int serve(std::span<const int32_t> words, int topic) {
     count(words, topic, -1);
-    lottery_.reserve(menu_.used);
-    const float total =
-        likelihood_.fill(lottery_, menu_.counts, menu_.used, words, menu_.prior.data(), beta_);
-    topic = lottery_.slot_at(float(random_.uniform() * total));
+    topic = likelihood_.draw(random_.uniform(), menu_.counts, menu_.used, words, menu_.prior.data(),
+                             beta_);
     count(words, topic, 1);
     return topic;
   }
@@ -44,27 +42,28 @@ class Franchise {
   // Renumbers the tables by their first tokens, so that the order of the scan has no memory.
   void group_by_table(std::span<const int32_t> words, std::span<int32_t> tables) {
     numbers_.assign(seating_.tables(), kUnseated);
+    next_.resize(seating_.tables());
     served_.clear();
-    starts_.assign(seating_.tables() + 2, 0);
-    for (int32_t& table : tables) {
+    starts_.assign(1, 0);
+    grouped_.resize(words.size());
+    for (size_t i = 0; i < words.size(); ++i) {
+      const int table = tables[i];
       if (numbers_[table] == kUnseated) {
         numbers_[table] = int(served_.size());
         served_.push_back(seating_.topic_of(table));
+        next_[table] = starts_.back();
+        starts_.push_back(starts_.back() + seating_.size_of(table));
       }
-      table = numbers_[table];
-      ++starts_[table + 2];
+      tables[i] = numbers_[table];
+      grouped_[next_[table]++] = words[i];
     }
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    grouped_.resize(words.size());
-    for (size_t i = 0; i < words.size(); ++i) grouped_[starts_[tables[i] + 1]++] = words[i];
   }
 
   Menu& menu_;
   Seating seating_;
   const float beta_;
   Random random_;
-  std::vector<int32_t> numbers_, served_, starts_, grouped_;
-  Lottery lottery_;
+  std::vector<int32_t> numbers_, served_, starts_, next_, grouped_;
   TableLikelihood likelihood_;
 };
 

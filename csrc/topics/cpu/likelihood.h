@@ -27,13 +27,13 @@ struct WideProduct {
 
 class TableLikelihood {
  public:
-  // The table's `words` must be out of `counts`. Fills the lottery with prior[k] * f_k, rescaled.
-  float fill(Lottery& lottery, const Counts& counts, int used, std::span<const int32_t> words,
-             const float* prior, float beta) {
+  // The table's `words` must be out of `counts`. Draws a slot in proportion to prior[k] * f_k.
+  int draw(double uniform, const Counts& counts, int used, std::span<const int32_t> words,
+           const float* prior, float beta) {
     const int size = int(words.size());
     terms_.resize(size);
     for (int i = 0, repeats = 0; i < size; ++i) {
-      repeats = i > 0 && words[i] == words[i - 1] ? repeats + 1 : 0;
+      repeats = (repeats + 1) & -int(i > 0 && words[i] == words[i - 1]);
       terms_[i] = {counts.row(words[i]), beta + float(repeats)};
     }
     ratios_.resize(used);
@@ -45,9 +45,9 @@ class TableLikelihood {
       WideProduct top, bottom;
       int i = 0;
       for (; i + 4 <= size; i += 4) {
-        const Floats x = totals + float(i);
+        const Floats x = totals + float(i), outer = x * (x + 3);
         top.settle((above(i) * above(i + 1)) * (above(i + 2) * above(i + 3)));
-        bottom.settle((x * (x + 1)) * ((x + 2) * (x + 3)));
+        bottom.settle(outer * (outer + 2));  // (x + 1)(x + 2) is that plus 2
       }
       Floats last_top = simd::broadcast(1.f), last_bottom = last_top;
       for (; i < size; ++i) {
@@ -63,10 +63,11 @@ class TableLikelihood {
       largest = simd::max(largest, exponent);
     }
     largest = simd::max_across(largest);
-    return lottery.fill(used, [&](int k) {
+    const Lottery lottery(ratios_.data(), used, [&](int k) {
       const Integers biased = simd::load(&exponents_[k]) - largest + 127;
       return simd::load(&ratios_[k]) * Floats((biased > 40 ? biased : 0) << 23);
     });
+    return lottery.slot_at(float(uniform * lottery.total()));
   }
 
  private:

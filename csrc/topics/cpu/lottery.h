@@ -4,8 +4,7 @@
 // lane by the lanes' totals, and then counts the running sums in that lane that lie below it.
 #pragma once
 
-#include <algorithm>
-#include <vector>
+#include <bit>
 
 #include "core/simd.h"
 
@@ -15,9 +14,8 @@ using Floats = simd::Vector<float>;
 using Integers = simd::Vector<int32_t>;
 inline constexpr int kLanes = simd::kLanes<float>;
 
-CRF_INLINE Floats load_as_floats(const int32_t* counts) {
-  return __builtin_convertvector(simd::load(counts), Floats);
-}
+CRF_INLINE Floats as_floats(Integers counts) { return __builtin_convertvector(counts, Floats); }
+CRF_INLINE Floats load_as_floats(const int32_t* counts) { return as_floats(simd::load(counts)); }
 
 template <int Step>
 constexpr unsigned lane_before(int lane) {
@@ -36,19 +34,17 @@ CRF_INLINE Floats running_total(Floats x) {
 
 class Lottery {
  public:
-  void reserve(int slots) { sums_.resize(slots); }
-
-  // `weights(k)` gives those from slot k on. Returns their total.
+  // `weights(k)` gives those from slot k on. `sums` [slots] is scratch, which it goes on using.
   template <class Weights>
-  CRF_INLINE float fill(int slots, const Weights& weights) {
-    float* const sums = sums_.data();
-    Floats sum{};
-    for (int k = 0; k < slots; k += kLanes) simd::store(sums + k, sum += weights(k));
-    slots_ = slots;
-    lanes_ = sum;
-    through_ = running_total(sum);
-    return through_[kLanes - 1];
+  CRF_INLINE Lottery(float* sums, int slots, const Weights& weights) : sums_(sums), slots_(slots) {
+    for (int k = 0; k < slots; k += kLanes) {
+      lanes_ = k == 0 ? weights(k) : lanes_ + weights(k);
+      simd::store(sums + k, lanes_);
+    }
+    through_ = running_total(lanes_);
   }
+
+  CRF_INLINE float total() const { return through_[kLanes - 1]; }
 
   // The slot at `point`, from 0 to the total, which must be above 0. Its weight is never 0.
   CRF_INLINE int slot_at(float point) const {
@@ -56,6 +52,7 @@ class Lottery {
     const Floats zero{}, ahead = Floats((through_ > point) & (lanes_ > 0));
     const unsigned found = ~simd::equal_lanes(ahead, zero) & kAllLanes;
     const int lane = found ? std::countr_zero(found) : last_lane();
+    if (slots_ == kLanes) return lane;
     const Floats last = Floats(Integers(lanes_) - 1);  // the float just below each total
     const Floats within = simd::min(simd::max(point - (through_ - lanes_), zero), last);
     Integers below{};
@@ -66,12 +63,12 @@ class Lottery {
  private:
   static constexpr unsigned kAllLanes = (1u << kLanes) - 1;
 
-  int last_lane() const {
+  CRF_INLINE int last_lane() const {
     return std::bit_width((~simd::equal_lanes(lanes_, Floats{}) & kAllLanes) | 1) - 1;
   }
 
-  std::vector<float> sums_;
-  int slots_ = 0;
+  const float* const sums_;
+  const int slots_;
   Floats lanes_{}, through_{};
 };
 

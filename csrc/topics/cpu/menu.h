@@ -1,6 +1,7 @@
 // The topics of the franchise: which slots are live, and where a new topic would go.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <span>

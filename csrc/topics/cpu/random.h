@@ -19,6 +19,8 @@ class Random {
   // In [0, 1).
   double uniform() { return double(int64_t(bits() >> 11)) * 0x1p-53; }
 
+  float coarse() { return float(int32_t(bits() >> 40)) * 0x1p-24f; }
+
   void mix(uint64_t value) { state_ = bits() ^ value; }
 
  private:

@@ -13,8 +13,11 @@
 // rejected and made again, so the distribution is exact.
 #pragma once
 
+#include <array>
+
 #include "topics/cpu/menu.h"
 #include "topics/cpu/random.h"
+#include "topics/cpu/restaurant.h"
 
 namespace crf::topics {
 
@@ -33,164 +36,169 @@ class Seating {
               std::span<const int32_t> topics, Random& random) {
     enter(tables, topics);
     for (size_t i = 0; i < words.size(); ++i) {
-      if (i + kAhead < words.size()) menu_.counts.prefetch(words[i + kAhead], menu_.used);
-      tables[i] = draw(words[i], tables[i], random);
+      switch (own_.blocks.size()) {
+        case 1:
+          i = reseat_plainly<1>(words, tables, i, random);
+          break;
+        case 2:
+          i = reseat_plainly<2>(words, tables, i, random);
+          break;
+        default:
+          i = reseat_plainly<0>(words, tables, i, random);
+      }
     }
   }
 
-  int tables() const { return int(tables_.size()); }
-  int topic_of(int table) const { return tables_[table].topic; }
+  int tables() const { return int(own_.topics.size()); }
+  int topic_of(int table) const { return own_.topics[table]; }
+  int size_of(int table) const { return sizes_[table]; }
 
  private:
   static constexpr size_t kAhead = 4;
   static constexpr float kMargin = 1.001f;  // over the rounding of the bound and of the true sum
 
-  struct Table {
-    int32_t topic, size;
-    float weight;  // its size, but 0 during a draw for one of its own tokens
-    float through;
-  };
-
-  CRF_INLINE int draw(int32_t word, int own, Random& random) {
-    int32_t* const row = menu_.counts.row(word);
-    if (own == kUnseated || tables_[own].size == 1) [[unlikely]] {
-      if (own != kUnseated) close(own, row);
-      const double others = weigh_tables(row);
-      return move(word, random.uniform() * (others + bound(word)), others, random);
-    }
-    // Most tokens stay. Trying that first makes no store wait for the draw, so tokens overlap.
-    Table& table = tables_[own];
-    const int topic = table.topic;
-    const float inverse = inverses_[topic], weight = table.weight;
-    const float without = 1 / (float(menu_.counts.of_tokens[topic] - 1) + smoothing_);
-    const double stay = (weight - 1) * without * (float(--row[topic]) + beta_);
-    inverses_[topic] = without;
-    table.weight = 0;
-    const double others = weigh_tables(row);
-    const double point = random.uniform() * (stay + others + bound(word)) - stay;
-    if (point < 0) {
+  // Draws for the tokens from `i` on, as far as the first whose point lands under the bound, and
+  // gives that token's place. With a number of `Blocks`, the tables stay in registers meanwhile.
+  template <int Blocks>
+  size_t reseat_plainly(std::span<const int32_t> words, std::span<int32_t> tables, size_t i,
+                        Random& shared) {
+    std::array<Tables, Blocks> copy;
+    std::copy_n(own_.blocks.begin(), Blocks, copy.begin());
+    Tables* const blocks = Blocks ? copy.data() : own_.blocks.data();
+    const int count = Blocks ? Blocks : int(own_.blocks.size());
+    const int32_t* const topics = own_.topics.data();
+    const Counts counts = menu_.counts;
+    const float beta = beta_, smoothing = smoothing_;
+    std::array<float, Blocks * kLanes> few_sums;
+    float* const sums = Blocks ? few_sums.data() : table_sums_.data();
+    Random random = shared;
+    for (const size_t first = i; i < words.size(); ++i) {
+      if (i + kAhead < words.size()) counts.prefetch(words[i + kAhead], menu_.used);
+      int32_t* const row = counts.row(words[i]);
+      if (i == first || words[i] != words[i - 1]) {
+        for (int b = 0; b < count; ++b) blocks[b].of_word = own_.gather(row, b);
+      }
+      if (const int old = tables[i]; old != kUnseated) {
+        const int topic = topics[old];
+        for (int b = 0; b < count; ++b) blocks[b].remove(old, topic);
+        --row[topic];
+        --counts.of_tokens[topic];
+        if (--sizes_[old] == 0) close(topic);
+      }
+      const Lottery seats(sums, count * kLanes,
+                          [&](int t) { return blocks[t / kLanes].weights(beta, smoothing); });
+      const float point = random.coarse() * (seats.total() + bound(words[i]));
+      if (point >= seats.total()) [[unlikely]] {
+        break;
+      }
+      const int table = tables[i] = seats.slot_at(point), topic = topics[table];
+      for (int b = 0; b < count; ++b) blocks[b].add(table, topic);
       ++row[topic];
-      inverses_[topic] = inverse;
-      table.weight = weight;
-      return own;
+      ++counts.of_tokens[topic];
+      ++sizes_[table];
     }
-    --menu_.counts.of_tokens[topic];
-    table.weight = float(--table.size);
-    return move(word, point, others, random);
+    std::copy_n(copy.begin(), Blocks, own_.blocks.begin());
+    shared = random;
+    if (i < words.size()) tables[i] = seat_beyond(words[i], shared);
+    return i;
   }
 
-  // Seats a token that is out of the counts. `others` is what `weigh_tables` gave.
-  CRF_INLINE int move(int32_t word, double point, double others, Random& random) {
-    const int table = point < others ? table_at(point) : beyond(word, point - others, random);
-    const int topic = tables_[table].topic;
-    tables_[table].weight = float(++tables_[table].size);
-    ++menu_.counts.row(word)[topic];
-    inverses_[topic] = 1 / (float(++menu_.counts.of_tokens[topic]) + smoothing_);
-    return table;
-  }
+  CRF_INLINE float bound(int32_t word) const { return slope_ * frequencies_[word] + intercept_; }
 
-  CRF_INLINE float weigh_tables(const int32_t* row) {
-    const float *const inverses = inverses_.data(), beta = beta_;
-    float sum = 0;
-    for (Table& table : tables_) {
-      sum += table.weight * inverses[table.topic] * (float(row[table.topic]) + beta);
-      table.through = sum;
-    }
-    return sum;
-  }
-
-  CRF_INLINE int table_at(double point) const {
-    int below = 0;
-    for (const Table& table : tables_) below += table.through <= point;
-    return below;
-  }
-
-  CRF_INLINE double bound(int32_t word) const { return slope_ * frequencies_[word] + intercept_; }
-
-  // For a point under the bound.
-  __attribute__((noinline)) int beyond(int32_t word, double point, Random& random) {
+  // For a token whose point has landed under the bound.
+  __attribute__((noinline)) int seat_beyond(int32_t word, Random& random) {
     const int32_t* const row = menu_.counts.row(word);
-    const double old = share_ * lottery_.fill(menu_.used, [&](int k) {
-      return load_as_floats(menu_.counts.of_tables + k) * simd::load(&inverses_[k]) *
-             (load_as_floats(row + k) + beta_);
+    const Lottery seats(table_sums_.data(), tables(),
+                        [&](int t) { return own_.blocks[t / kLanes].weights(beta_, smoothing_); });
+    const Lottery topics(topic_sums_.data(), menu_.used, [&](int k) {
+      return load_as_floats(menu_.counts.of_tables + k) * (load_as_floats(row + k) + beta_) /
+             (load_as_floats(menu_.counts.of_tokens + k) + smoothing_);
     });
+    const double old = share_ * topics.total();
+    double point = random.uniform() * bound(word);
     if (point >= old + new_topic_) {
-      const double seated = weigh_tables(row);
-      point = random.uniform() * (seated + old + new_topic_);
-      if (point < seated) return table_at(point);
-      point -= seated;
+      point = random.uniform() * (seats.total() + old + new_topic_) - seats.total();
     }
-    return open(point < old ? lottery_.slot_at(float(point / share_)) : menu_.fresh);
+    const int table = point < 0
+                          ? seats.slot_at(float(point + seats.total()))
+                          : open(point < old ? topics.slot_at(float(point / share_)) : menu_.fresh);
+    const int topic = own_.topics[table];
+    for (Tables& block : own_.blocks) block.add(table, topic);
+    ++menu_.counts.row(word)[topic];
+    ++menu_.counts.of_tokens[topic];
+    ++sizes_[table];
+    return table;
   }
 
   int open(int topic) {
+    const int table = int(std::ranges::find(sizes_, 0) - sizes_.begin());
+    own_.lay(table, topic);
     menu_.count_table(topic, 1);
-    fit_slots();
+    own_.blocks[table / kLanes].of_tokens = own_.gather(menu_.counts.of_tokens, table / kLanes);
+    fit_room();
     rho_ = std::max(rho_, float(menu_.counts.of_tables[topic]) / floors_[topic]);
     refresh_bound();
-    const auto empty = std::ranges::find(tables_, 0, &Table::size);
-    const int table = int(empty - tables_.begin());
-    (empty == tables_.end() ? tables_.emplace_back() : *empty).topic = topic;
     return table;
   }
 
-  void close(int table, int32_t* row) {
-    const int topic = tables_[table].topic;
-    tables_[table].weight = float(tables_[table].size = 0);
-    --row[topic];
-    inverses_[topic] = 1 / (float(--menu_.counts.of_tokens[topic]) + smoothing_);
-    menu_.count_table(topic, -1);  // which never widens, so `row` stays
+  __attribute__((noinline)) void close(int topic) {
+    menu_.count_table(topic, -1);  // which never widens
     refresh_bound();
   }
 
   void enter(std::span<const int32_t> tables, std::span<const int32_t> topics) {
-    tables_.clear();
+    own_.clear();
+    sizes_.clear();
     for (size_t i = 0; i < tables.size(); ++i) {
-      if (tables[i] == this->tables()) tables_.push_back({topics[i], 0, 0, 0});
-      if (tables[i] != kUnseated) ++tables_[tables[i]].size;
+      if (tables[i] == std::ssize(sizes_)) {
+        own_.lay(tables[i], topics[i]);
+        sizes_.push_back(0);
+      }
+      if (tables[i] != kUnseated) ++sizes_[tables[i]];
     }
-    fit_slots();
+    fit_room();
     const Counts& counts = menu_.counts;
     outside_.assign(counts.of_tokens, counts.of_tokens + counts.slots);
-    for (Table& table : tables_) {
-      table.weight = float(table.size);
-      outside_[table.topic] -= table.size;
+    for (size_t t = 0; t < sizes_.size(); ++t) outside_[own_.topics[t]] -= sizes_[t];
+    for (size_t b = 0; b < own_.blocks.size(); ++b) {
+      own_.blocks[b].sizes = simd::load(&sizes_[b * kLanes]);
+      own_.blocks[b].of_tokens = own_.gather(counts.of_tokens, int(b));
     }
     Floats rho{};
     for (int k = 0; k < counts.slots; k += kLanes) {
       const Floats floors = load_as_floats(&outside_[k]) + smoothing_;
       simd::store(&floors_[k], floors);
-      simd::store(&inverses_[k], 1 / (load_as_floats(counts.of_tokens + k) + smoothing_));
       rho = simd::max(rho, load_as_floats(counts.of_tables + k) / floors);
     }
     rho_ = simd::max_across(rho)[0];
     refresh_bound();
   }
 
-  void fit_slots() {
-    inverses_.resize(menu_.counts.slots, 1 / smoothing_);
+  void fit_room() {
     floors_.resize(menu_.counts.slots, smoothing_);
-    lottery_.reserve(menu_.counts.slots);
+    topic_sums_.resize(menu_.counts.slots);
+    sizes_.resize(tables(), 0);
+    table_sums_.resize(tables());
   }
 
   void refresh_bound() {
     share_ = settings_.alpha / (double(menu_.tables) + settings_.gamma);
     new_topic_ = share_ * settings_.gamma / double(menu_.counts.vocabulary);
-    slope_ = share_ * rho_ * kMargin;
-    intercept_ = slope_ * menu_.used * beta_ + new_topic_;
+    slope_ = float(share_) * rho_ * kMargin;
+    intercept_ = slope_ * float(menu_.used) * beta_ + float(new_topic_) * kMargin;
   }
 
   Menu& menu_;
   const float* const frequencies_;
   const Concentrations settings_;
-  const float beta_, smoothing_;  // beta, and V beta
-  float rho_;
-  double share_, new_topic_, slope_, intercept_;  // s; s gamma / V; the bound as a line in n_w
-  std::vector<Table> tables_;                     // an empty one waits to be used again
-  std::vector<float> inverses_;                   // 1 / (n_k + V beta)
-  std::vector<float> floors_;  // n_k + V beta without this document, so the least that it can be
+  const float beta_, smoothing_;   // beta, and V beta
+  double share_, new_topic_;       // s, and s gamma / V
+  float rho_, slope_, intercept_;  // the bound is a line in n_w
+  Restaurant own_;
+  std::vector<int32_t> sizes_;  // the tables' again, to be read one at a time
+  std::vector<float> floors_;   // n_k + V beta without this document, so the least that it can be
   std::vector<int32_t> outside_;
-  Lottery lottery_;
+  std::vector<float> table_sums_, topic_sums_;
 };
 
 }  // namespace crf::topics
