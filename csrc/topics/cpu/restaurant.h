@@ -28,6 +28,10 @@ struct Tables {
     of_word += topics == topic;
   }
 
+  CRF_INLINE bool is_free(int table) const {
+    return simd::equal_lanes(as_floats(sizes), Floats{}) >> table % kLanes & 1;
+  }
+
   CRF_INLINE Floats weights(float beta, float smoothing) const {
     return as_floats(sizes) * (as_floats(of_word) + beta) / (as_floats(of_tokens) + smoothing);
   }

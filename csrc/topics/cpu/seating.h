@@ -72,7 +72,8 @@ class Seating {
     std::array<float, Blocks * kLanes> few_sums;
     float* const sums = Blocks ? few_sums.data() : table_sums_.data();
     Random random = shared;
-    for (const size_t first = i; i < words.size(); ++i) {
+    const size_t first = i;
+    for (; i < words.size(); ++i) {
       if (i + kAhead < words.size()) counts.prefetch(words[i + kAhead], menu_.used);
       int32_t* const row = counts.row(words[i]);
       if (i == first || words[i] != words[i - 1]) {
@@ -82,8 +83,9 @@ class Seating {
         const int topic = topics[old];
         for (int b = 0; b < count; ++b) blocks[b].remove(old, topic);
         --row[topic];
-        --counts.of_tokens[topic];
-        if (--sizes_[old] == 0) close(topic);
+        if (blocks[Blocks == 1 ? 0 : old / kLanes].is_free(old)) [[unlikely]] {
+          close(topic);
+        }
       }
       const Lottery seats(sums, count * kLanes,
                           [&](int t) { return blocks[t / kLanes].weights(beta, smoothing); });
@@ -93,11 +95,14 @@ class Seating {
       }
       const int table = tables[i] = seats.slot_at(point), topic = topics[table];
       for (int b = 0; b < count; ++b) blocks[b].add(table, topic);
-      ++row[topic];
-      ++counts.of_tokens[topic];
-      ++sizes_[table];
     }
+    // Loads wait for a store whose address is still being drawn, so these are left until now.
+    for (size_t j = first; j < i; ++j) ++counts.row(words[j])[topics[tables[j]]];
     std::copy_n(copy.begin(), Blocks, own_.blocks.begin());
+    for (const Tables& block : own_.blocks) {
+      simd::store(&sizes_[block.numbers[0]], block.sizes);
+      for (int t = 0; t < kLanes; ++t) counts.of_tokens[block.topics[t]] = block.of_tokens[t];
+    }
     shared = random;
     if (i < words.size()) tables[i] = seat_beyond(words[i], shared);
     return i;
