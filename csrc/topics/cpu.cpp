@@ -65,13 +65,12 @@ std::span<int32_t> seats_of(const Tensor& seats, const char* name, size_t tokens
 }
 
 void require_in_order(std::span<const int32_t> tables, std::span<const int32_t> topics) {
-  int32_t next = 0;
-  bool is_good = true;
+  int32_t largest = kUnseated, faults = 0;
   for (size_t i = 0; i < tables.size(); ++i) {
-    is_good &= (tables[i] <= next) & ((tables[i] == kUnseated) == (topics[i] == kUnseated));
-    next += tables[i] == next;
+    faults |= (tables[i] - 1 > largest) | ((tables[i] ^ topics[i]) < 0);
+    largest = std::max(largest, tables[i]);
   }
-  require(is_good, "a document's tables must be numbered in order, and each have a topic");
+  require(!faults, "a document's tables must be numbered in order, and each have a topic");
 }
 
 const float* prior_of(const Tensor& prior, const Counts& counts) {

@@ -10,7 +10,10 @@ namespace crf::topics {
 class Franchise {
  public:
   Franchise(Menu& menu, const float* frequencies, Concentrations settings, uint64_t seed)
-      : menu_(menu), seating_(menu, frequencies, settings), beta_(settings.beta), random_(seed) {}
+      : menu_(menu),
+        seating_(menu, frequencies, settings, Random(~seed)),
+        beta_(settings.beta),
+        random_(seed) {}
 
   // Equal words must be adjacent. Tokens that are kUnseated take their first seat.
   void sweep(std::span<const int32_t> words, std::span<int32_t> tables, std::span<int32_t> topics) {

@@ -17,6 +17,12 @@ inline constexpr int kLanes = simd::kLanes<float>;
 CRF_INLINE Floats as_floats(Integers counts) { return __builtin_convertvector(counts, Floats); }
 CRF_INLINE Floats load_as_floats(const int32_t* counts) { return as_floats(simd::load(counts)); }
 
+CRF_INLINE Integers lane_numbers() {
+  Integers numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 template <int Step>
 constexpr unsigned lane_before(int lane) {
   return lane >= Step ? lane - Step : kLanes;

@@ -16,7 +16,7 @@ struct Tables {
   Integers of_tokens{}, of_word{};        // n_k, and n_kw for the word at hand
 
   // Of one token of that word. A true comparison is -1.
-  CRF_INLINE void add(int table, int topic) {
+  CRF_INLINE void add(Integers table, Integers topic) {
     sizes -= numbers == table;
     of_tokens -= topics == topic;
     of_word -= topics == topic;
@@ -35,6 +35,12 @@ struct Tables {
   CRF_INLINE Floats weights(float beta, float smoothing) const {
     return as_floats(sizes) * (as_floats(of_word) + beta) / (as_floats(of_tokens) + smoothing);
   }
+
+  // `exponentials` over the weights, in one division.
+  CRF_INLINE Floats times(Floats exponentials, float beta, float smoothing) const {
+    return exponentials * (as_floats(of_tokens) + smoothing) /
+           (as_floats(sizes) * (as_floats(of_word) + beta));
+  }
 };
 
 class Restaurant {
@@ -48,8 +54,7 @@ class Restaurant {
   void lay(int table, int topic) {
     if (table == std::ssize(topics)) {
       topics.resize(table + kLanes, 0);
-      Tables& block = blocks.emplace_back();
-      for (int lane = 0; lane < kLanes; ++lane) block.numbers[lane] = table + lane;
+      blocks.push_back({.numbers = lane_numbers() + table});
     }
     blocks[table / kLanes].topics[table % kLanes] = topics[table] = topic;
   }

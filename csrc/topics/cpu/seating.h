@@ -14,9 +14,10 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "topics/cpu/menu.h"
-#include "topics/cpu/random.h"
+#include "topics/cpu/race.h"
 #include "topics/cpu/restaurant.h"
 
 namespace crf::topics {
@@ -24,27 +25,27 @@ namespace crf::topics {
 class Seating {
  public:
   // `frequencies` [vocabulary] are at least each word's count.
-  Seating(Menu& menu, const float* frequencies, Concentrations settings)
+  Seating(Menu& menu, const float* frequencies, Concentrations settings, Random random)
       : menu_(menu),
         frequencies_(frequencies),
         settings_(settings),
         beta_(float(settings.beta)),
-        smoothing_(float(settings.beta * double(menu.counts.vocabulary))) {}
+        smoothing_(float(settings.beta * double(menu.counts.vocabulary))),
+        exponentials_(random) {}
 
   // `tables` come numbered in order of their first tokens, or kUnseated, and leave in any order.
   void reseat(std::span<const int32_t> words, std::span<int32_t> tables,
               std::span<const int32_t> topics, Random& random) {
     enter(tables, topics);
-    for (size_t i = 0; i < words.size(); ++i) {
-      switch (own_.blocks.size()) {
-        case 1:
-          i = reseat_plainly<1>(words, tables, i, random);
-          break;
-        case 2:
-          i = reseat_plainly<2>(words, tables, i, random);
-          break;
-        default:
-          i = reseat_plainly<0>(words, tables, i, random);
+    for (size_t i = 0; i < words.size();) {
+      const size_t blocks = own_.blocks.size();
+      const Stop stop = blocks == 1   ? reseat_plainly<1>(words, tables, i)
+                        : blocks == 2 ? reseat_plainly<2>(words, tables, i)
+                                      : reseat_plainly<0>(words, tables, i);
+      if (stop == kEmptiedTable) close(topic_of(std::exchange(tables[i], kUnseated)));
+      if (stop == kUnderBound) {
+        sit(words[i], tables[i] = table_beyond(words[i], random));
+        ++i;
       }
     }
   }
@@ -57,11 +58,14 @@ class Seating {
   static constexpr size_t kAhead = 4;
   static constexpr float kMargin = 1.001f;  // over the rounding of the bound and of the true sum
 
-  // Draws for the tokens from `i` on, as far as the first whose point lands under the bound, and
-  // gives that token's place. With a number of `Blocks`, the tables stay in registers meanwhile.
+  // After the last two, the token at hand is out of the counts.
+  enum Stop { kOutOfTokensOrTimes, kEmptiedTable, kUnderBound };
+
+  // Moves the tokens from `place` on among the document's tables, until one needs more than that.
+  // It calls nothing, so with a number of `Blocks` the tables stay in registers.
   template <int Blocks>
-  size_t reseat_plainly(std::span<const int32_t> words, std::span<int32_t> tables, size_t i,
-                        Random& shared) {
+  __attribute__((noinline)) Stop reseat_plainly(std::span<const int32_t> words,
+                                                std::span<int32_t> tables, size_t& place) {
     std::array<Tables, Blocks> copy;
     std::copy_n(own_.blocks.begin(), Blocks, copy.begin());
     Tables* const blocks = Blocks ? copy.data() : own_.blocks.data();
@@ -69,12 +73,16 @@ class Seating {
     const int32_t* const topics = own_.topics.data();
     const Counts counts = menu_.counts;
     const float beta = beta_, smoothing = smoothing_;
-    std::array<float, Blocks * kLanes> few_sums;
-    float* const sums = Blocks ? few_sums.data() : table_sums_.data();
-    Random random = shared;
-    const size_t first = i;
-    for (; i < words.size(); ++i) {
-      if (i + kAhead < words.size()) counts.prefetch(words[i + kAhead], menu_.used);
+    const Integers lanes = lane_numbers();
+    const int used = menu_.used;
+    const size_t runners = count * kLanes + 1, first = place;  // the last runner is the bound
+    const std::span<const float> supply = exponentials_.unused(runners);
+    const size_t end = std::min(words.size(), first + supply.size() / runners);
+    const float* times = supply.data();
+    Stop stop = kOutOfTokensOrTimes;
+    size_t i = first;
+    for (; i < end; ++i) {
+      if (i + kAhead < words.size()) counts.prefetch(words[i + kAhead], used);
       int32_t* const row = counts.row(words[i]);
       if (i == first || words[i] != words[i - 1]) {
         for (int b = 0; b < count; ++b) blocks[b].of_word = own_.gather(row, b);
@@ -84,17 +92,24 @@ class Seating {
         for (int b = 0; b < count; ++b) blocks[b].remove(old, topic);
         --row[topic];
         if (blocks[Blocks == 1 ? 0 : old / kLanes].is_free(old)) [[unlikely]] {
-          close(topic);
+          stop = kEmptiedTable;
+          break;
         }
       }
-      const Lottery seats(sums, count * kLanes,
-                          [&](int t) { return blocks[t / kLanes].weights(beta, smoothing); });
-      const float point = random.coarse() * (seats.total() + bound(words[i]));
-      if (point >= seats.total()) [[unlikely]] {
+      Race race;
+      for (int b = 0; b < count; ++b) {
+        const Race own{blocks[b].times(simd::load(times + b * kLanes), beta, smoothing),
+                       blocks[b].numbers, blocks[b].topics};
+        race = b == 0 ? own : race.against(own);
+      }
+      race.finish(lanes);
+      times += runners;
+      if (times[-1] < bound(words[i]) * race.time[0]) [[unlikely]] {
+        stop = kUnderBound;
         break;
       }
-      const int table = tables[i] = seats.slot_at(point), topic = topics[table];
-      for (int b = 0; b < count; ++b) blocks[b].add(table, topic);
+      tables[i] = race.table[0];
+      for (int b = 0; b < count; ++b) blocks[b].add(race.table, race.topic);
     }
     // Loads wait for a store whose address is still being drawn, so these are left until now.
     for (size_t j = first; j < i; ++j) ++counts.row(words[j])[topics[tables[j]]];
@@ -103,15 +118,15 @@ class Seating {
       simd::store(&sizes_[block.numbers[0]], block.sizes);
       for (int t = 0; t < kLanes; ++t) counts.of_tokens[block.topics[t]] = block.of_tokens[t];
     }
-    shared = random;
-    if (i < words.size()) tables[i] = seat_beyond(words[i], shared);
-    return i;
+    exponentials_.use_up_to(times);
+    place = i;
+    return stop;
   }
 
   CRF_INLINE float bound(int32_t word) const { return slope_ * frequencies_[word] + intercept_; }
 
-  // For a token whose point has landed under the bound.
-  __attribute__((noinline)) int seat_beyond(int32_t word, Random& random) {
+  // For a token whose draw has landed under the bound.
+  int table_beyond(int32_t word, Random& random) {
     const int32_t* const row = menu_.counts.row(word);
     const Lottery seats(table_sums_.data(), tables(),
                         [&](int t) { return own_.blocks[t / kLanes].weights(beta_, smoothing_); });
@@ -124,15 +139,16 @@ class Seating {
     if (point >= old + new_topic_) {
       point = random.uniform() * (seats.total() + old + new_topic_) - seats.total();
     }
-    const int table = point < 0
-                          ? seats.slot_at(float(point + seats.total()))
-                          : open(point < old ? topics.slot_at(float(point / share_)) : menu_.fresh);
+    return point < 0 ? seats.slot_at(float(point + seats.total()))
+                     : open(point < old ? topics.slot_at(float(point / share_)) : menu_.fresh);
+  }
+
+  void sit(int32_t word, int table) {
     const int topic = own_.topics[table];
-    for (Tables& block : own_.blocks) block.add(table, topic);
+    for (Tables& block : own_.blocks) block.add(simd::broadcast(table), simd::broadcast(topic));
     ++menu_.counts.row(word)[topic];
     ++menu_.counts.of_tokens[topic];
     ++sizes_[table];
-    return table;
   }
 
   int open(int topic) {
@@ -146,7 +162,7 @@ class Seating {
     return table;
   }
 
-  __attribute__((noinline)) void close(int topic) {
+  void close(int topic) {
     menu_.count_table(topic, -1);  // which never widens
     refresh_bound();
   }
@@ -196,7 +212,8 @@ class Seating {
   Menu& menu_;
   const float* const frequencies_;
   const Concentrations settings_;
-  const float beta_, smoothing_;   // beta, and V beta
+  const float beta_, smoothing_;  // beta, and V beta
+  Exponentials exponentials_;
   double share_, new_topic_;       // s, and s gamma / V
   float rho_, slope_, intercept_;  // the bound is a line in n_w
   Restaurant own_;
