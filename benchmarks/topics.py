@@ -85,7 +85,7 @@ def compare(
     seeds: int,
     threads: int,
 ) -> None:
-    """Prints one table. Speeds are against the last of `theirs`."""
+    """Prints one table. Speeds are against each of `theirs`."""
     results = {}
     for name, settings in ours.items():
         settings = settings | {"sweeps": sweeps, "n_jobs": threads}
@@ -101,7 +101,7 @@ def compare(
             schemes = (min(tried, key=lambda scheme: tried[scheme].seconds),)
             runs.append(tried[schemes[0]])
         results[f"tomotopy, {name}" + f" ({schemes[0].lower()})" * (threads > 1)] = summary(runs)
-    *_, baseline = results.values()
+    baselines = list(results.values())[len(ours) :]
     rows = [
         [
             name,
@@ -109,12 +109,13 @@ def compare(
             f"{result.perplexity:,.0f}",
             "-" if result.unsmoothed is None else f"{result.unsmoothed:,.0f}",
             format_seconds(result.seconds),
-            format_ratio(baseline.seconds / result.seconds),
+            *(format_ratio(baseline.seconds / result.seconds) for baseline in baselines),
         ]
         for name, result in results.items()
     ]
     print(f"\n## KOS, {kind}, {threads} thread{'s' * (threads > 1)}\n")
-    print_table(["model", "topics", "perplexity", "without the prior", "time", "speed"], rows)
+    speeds = [f"speed, against {name}" for name in theirs]
+    print_table(["model", "topics", "perplexity", "without the prior", "time", *speeds], rows)
 
 
 def peer(folder: Path, sweeps: int, seeds: int) -> None:
@@ -134,19 +135,25 @@ def peer(folder: Path, sweeps: int, seeds: int) -> None:
     compare("LDA", {"defaults": {"n_components": PEER_TOPICS}}, theirs, *problem, 2)
 
 
+def with_error(values: list[float]) -> str:
+    return f"{fmean(values):,.0f} ± {stdev(values) / len(values) ** 0.5:.1f}"
+
+
 def cross_validate(folder: Path, sweeps: int, folds: int) -> None:
     splits = list(topic_fits.folds_of(topic_fits.read_counts(folder), folds))
     shared = {"sweeps": sweeps, "beta": HDP().beta}
     models = [("HDP", shared), *(("LDA", shared | {"n_components": k}) for k in FOLD_TOPICS)]
-    rows = []
+    rows, of_hdp = [], []
     with ThreadPoolExecutor(2) as pool:  # The sampler releases the GIL.
         for kind, settings in models:
             seeded = [settings | {"random_state": fold} for fold in range(folds)]
             results = list(pool.map(partial(our_result, kind), seeded, splits))
-            mean, error = summary(results), stdev(each.perplexity for each in results) / folds**0.5
-            rows.append([kind, f"{mean.topics:.1f}", f"{mean.perplexity:,.0f} ± {error:.1f}"])
+            scores = [each.perplexity for each in results]
+            of_hdp = of_hdp or scores
+            gaps = [own - other for own, other in zip(scores, of_hdp, strict=True)]
+            rows.append([kind, f"{summary(results).topics:.1f}", *map(with_error, (scores, gaps))])
     print(f"\n## KOS, {folds} folds, beta {shared['beta']}\n")
-    print_table(["model", "topics", "perplexity ± standard error"], rows)
+    print_table(["model", "topics", "perplexity ± standard error", "less the HDP's, by fold"], rows)
 
 
 def on_two_workers(folder: Path, settings: Settings, merges: tuple[str, ...]) -> dict[str, History]:

@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from crf_torch.data.strings import offsets_of
+from crf_torch.memory import require_memory
 
 MAX_TOKENS, MAX_WORDS, MAX_DOCUMENTS = 2**31 - 1, 10**7, 10**8
+_MAX_LENGTH = 2**24  # so that the exponent of a table's likelihood fits in int32
+_BYTES_A_DOCUMENT, _BYTES_A_TOKEN = 160, 40  # at the peak of a fit, and of a split
+_CPU = torch.device("cpu")
 
 Matrix = Any  # scipy's csr_array [documents, words] of int32, with sorted indices and no zeros
 _EXPECTED = "a matrix of counts [documents, words], or a list of lists of words"
@@ -25,6 +29,11 @@ def as_documents(given: Any, name: str = "X") -> Matrix | list[list[str]]:
     """Checked, and as one of the two forms."""
     if isinstance(given, torch.Tensor):
         given = _from_tensor(given.detach().cpu())
+    elif hasattr(given, "columns"):
+        try:
+            given = np.asarray(given, np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"every column of {name} must hold counts ({error})") from None
     if sparse.issparse(given) or (hasattr(given, "__array__") and _is_numeric(np.asarray(given))):
         return checked_counts(given, name)
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -46,8 +55,14 @@ def as_documents(given: Any, name: str = "X") -> Matrix | list[list[str]]:
     number, odd = next((n, w) for n, d in enumerate(documents) for w in d if not isinstance(w, str))
     raise TypeError(
         f"{name}[{number}] holds {reprlib.repr(odd)}, but {name} must be {_EXPECTED}; "
-        "a word is a string, so write an id as str(id)"
+        "a word is a string, so write an id as str(id), and a word as often as it occurs"
     )
+
+
+def column_names(given: Any) -> list[str] | None:
+    """Of a data frame, if they are words."""
+    names = list(getattr(given, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
 
 
 def checked_counts(given: Any, name: str) -> Matrix:
@@ -65,6 +80,8 @@ def checked_counts(given: Any, name: str) -> Matrix:
         )
     if (tokens := counts.data.sum()) > MAX_TOKENS:
         raise ValueError(f"{name} has {tokens:,.0f} tokens, over the limit of {MAX_TOKENS:,}")
+    for row in np.flatnonzero(counts.sum(1) > _MAX_LENGTH)[:1]:
+        raise ValueError(f"{name}: document {row} has over {_MAX_LENGTH:,} tokens; split it")
     counts.eliminate_zeros()
     return counts.astype(np.int32)
 
@@ -76,6 +93,7 @@ def check_shape(documents: int, words: int, name: str) -> None:
     ):
         if count > limit:
             raise ValueError(f"{name} has {count:,} {noun}, over the limit of {limit:,}")
+    require_memory(_BYTES_A_DOCUMENT * documents, _CPU, f"{documents:,} documents", "use fewer")
 
 
 def vocabulary_of(documents: list[list[str]]) -> list[str]:
@@ -119,8 +137,10 @@ def lengths_of(counts: Matrix) -> NDArray[np.int64]:
 
 def tokens_of(counts: Matrix) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """Each token's word, and each document's first token."""
-    words = np.repeat(counts.indices.astype(np.int32), counts.data)
-    return words, np.append(0, lengths_of(counts).cumsum())
+    offsets = np.append(0, lengths_of(counts).cumsum())
+    tokens = int(offsets[-1])
+    require_memory(_BYTES_A_TOKEN * tokens, _CPU, f"{tokens:,} tokens", "use fewer documents")
+    return np.repeat(counts.indices.astype(np.int32), counts.data), offsets
 
 
 def _is_numeric(array: Any) -> bool:

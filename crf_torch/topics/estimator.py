@@ -7,6 +7,7 @@ import json
 import math
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -18,12 +19,13 @@ from tqdm import tqdm
 
 from crf_torch.data.files import FilePath
 from crf_torch.data.output import check_output
-from crf_torch.topics import documents, evaluation, parameters
+from crf_torch.topics import evaluation, inputs, parameters
 from crf_torch.topics.documents import Matrix
+from crf_torch.topics.evaluation import Table
 from crf_torch.topics.kernels import TABLES, TOKENS
 from crf_torch.topics.merging import MERGES
 from crf_torch.topics.model_file import Saved, load_topics, save_topics
-from crf_torch.topics.sample import Sample, Table
+from crf_torch.topics.sample import Sample
 from crf_torch.topics.sampler import Plan, Sampler
 from crf_torch.workers import Workers
 
@@ -55,8 +57,7 @@ class TopicModel(TransformerMixin, BaseEstimator):
         workers = parameters.workers_for(self.distributed)
         with workers.together():
             plan, rounds = self._checked_plan()
-            corpus, words = _training_corpus(X, vocabulary)
-            held = None if held_out is None else _held_out(held_out, corpus, words)
+            corpus, held, words = inputs.for_training(X, y, vocabulary, held_out)
         if workers.count > 1:
             plan = replace(plan, seed=workers.gather_json(plan.seed)[0])
             scoring = {"the evaluation": [held is None, self.evaluate_every]}
@@ -69,6 +70,10 @@ class TopicModel(TransformerMixin, BaseEstimator):
             sample = Sample.of(sampler, plan.seed)
         self._take(sample, words, history)
         return self
+
+    def fit_transform(self, X: Any, y: Any = None, **arguments: Any) -> Table:
+        X = list(map(inputs.listed, X)) if isinstance(X, Iterator) else X  # it is read twice
+        return self.fit(X, y, **arguments).transform(X)
 
     def transform(self, X: Any) -> Table:
         """[documents, topics]: each new document's proportions, with the topics held fixed."""
@@ -84,9 +89,11 @@ class TopicModel(TransformerMixin, BaseEstimator):
         if given is None:
             given, counts = evaluation.hold_out(counts, random_state=0)
         given = self._counts(given, "given")
-        _check_same_documents(counts, given, "given")
-        mixtures = sample.inferred_topics(given, parameters.threads_for(self.n_jobs))
-        return evaluation.perplexity(mixtures, self.components_, counts)
+        inputs.check_same_documents(counts, given, "given")
+        threads = parameters.threads_for(self.n_jobs)
+        return evaluation.perplexity_in_blocks(
+            lambda block: sample.inferred_topics(given[block], threads), self.components_, counts
+        )
 
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the logarithm of `perplexity(X)`, so that higher is better."""
@@ -126,7 +133,7 @@ class TopicModel(TransformerMixin, BaseEstimator):
     @classmethod
     def load(cls: type[Model], path: FilePath) -> Model:
         sample, vocabulary, options, history = load_topics(path, cls._kind)
-        known = options.keys() & cls().get_params().keys() - {"distributed"}
+        known = options.keys() & cls().get_params().keys() - {"distributed", "verbose"}
         model = cls(**{k: tuple(v) if isinstance(v := options[k], list) else v for k in known})
         model._take(sample, vocabulary, history)
         return model
@@ -165,9 +172,8 @@ class TopicModel(TransformerMixin, BaseEstimator):
                 record = _record(sampler, time.perf_counter() - began)
                 is_last = sampler.sweeps == total
                 if held is not None and (is_last or _passes(sampler, sweeps, self.evaluate_every)):
-                    paused, sample = time.perf_counter(), Sample.of(sampler, seed)
-                    tables = sample.training_topics(), sample.topic_words()
-                    record["perplexity"] = evaluation.perplexity(*tables, held)
+                    paused = time.perf_counter()
+                    record["perplexity"] = Sample.of(sampler, seed).perplexity(held)
                     began += time.perf_counter() - paused
                 history.append(record)
                 bar.set_postfix_str(_status(record), refresh=False)
@@ -191,52 +197,7 @@ class TopicModel(TransformerMixin, BaseEstimator):
         return self._sample
 
     def _counts(self, given: Any, name: str) -> Matrix:
-        return _counts(given, name, self.n_features_in_, self.vocabulary_)
-
-
-def _training_corpus(X: Any, vocabulary: Any) -> tuple[Matrix, list[str] | None]:
-    given = documents.as_documents(X)
-    words = None if vocabulary is None else documents.checked_vocabulary(vocabulary)
-    if isinstance(given, list):
-        words = documents.vocabulary_of(given) if words is None else words
-        given = documents.counted_words(given, words, "X") if words else None
-    elif words is not None and len(words) != given.shape[1]:
-        raise ValueError(f"X has {given.shape[1]:,} columns, but there are {len(words):,} words")
-    if given is None or given.nnz == 0:
-        raise ValueError("the documents have no words to learn from")
-    return given, words
-
-
-def _counts(given: Any, name: str, columns: int, vocabulary: list[str] | None) -> Matrix:
-    found = documents.as_documents(given, name)
-    if not isinstance(found, list):
-        if found.shape[1] != columns:
-            raise ValueError(
-                f"{name} has {found.shape[1]:,} columns, but the model has {columns:,} words; "
-                "count both with the same vocabulary"
-            )
-        return found
-    if vocabulary is None:
-        raise ValueError(
-            f"{name} is lists of words, but the model was fitted to a matrix without a "
-            "vocabulary; pass a matrix, or give fit the vocabulary"
-        )
-    return documents.counted_words(found, vocabulary, name)
-
-
-def _held_out(given: Any, corpus: Matrix, vocabulary: list[str] | None) -> Matrix:
-    held = _counts(given, "held_out", corpus.shape[1], vocabulary)
-    _check_same_documents(corpus, held, "held_out")
-    evaluation.require_tokens(held)
-    return held
-
-
-def _check_same_documents(counts: Matrix, other: Matrix, name: str) -> None:
-    if counts.shape[0] != other.shape[0]:
-        raise ValueError(
-            f"X has {counts.shape[0]:,} documents, but {name} has {other.shape[0]:,}; it holds "
-            "other words of the same documents, as hold_out gives them"
-        )
+        return inputs.for_model(given, name, self.n_features_in_, self.vocabulary_)
 
 
 def _digest(corpus: Matrix) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,8 @@ from sklearn.utils import check_random_state
 
 from crf_torch.data.strings import offsets_of
 from crf_torch.topics.documents import Matrix, as_documents, checked_counts, rows_of, tokens_of
+
+Table = NDArray[np.float64]
 
 _NUMBERS_AT_ONCE = 2**18
 
@@ -48,7 +51,8 @@ def perplexity(document_topics: ArrayLike, topic_words: ArrayLike, counts: Any) 
     p is the sum over topics of `document_topics` [documents, topics] times `topic_words`
     [topics, words]. The rows of both must sum to 1.
     """
-    counts = checked_counts(counts, "counts")
+    if isinstance(counts := as_documents(counts, "counts"), list):
+        raise TypeError("counts must be a matrix; for lists of words, use the model's perplexity")
     mixtures = _checked_rows("document_topics", document_topics)
     topics = _checked_rows("topic_words", topic_words)
     if (len(mixtures), topics.shape[1]) != counts.shape or mixtures.shape[1] != len(topics):
@@ -56,22 +60,32 @@ def perplexity(document_topics: ArrayLike, topic_words: ArrayLike, counts: Any) 
             f"document_topics {list(mixtures.shape)} times topic_words {list(topics.shape)} must "
             f"have the shape of the counts, {list(counts.shape)}"
         )
+    return perplexity_in_blocks(mixtures.__getitem__, topics, counts)
+
+
+def perplexity_in_blocks(
+    mixtures_of: Callable[[slice], Table], topics: Table, counts: Matrix
+) -> float:
+    """It asks for the proportions of only a few documents at a time."""
     require_tokens(counts)
-    rows, by_word, total = rows_of(counts), np.ascontiguousarray(topics.T), 0.0
+    by_word, total = np.ascontiguousarray(topics.T), 0.0
     step = max(1, _NUMBERS_AT_ONCE // len(topics))
-    for first in range(0, counts.nnz, step):
-        part = slice(first, first + step)
-        chances = np.einsum("ik,ik->i", mixtures[rows[part]], by_word[counts.indices[part]])
-        if not chances.all():
-            return math.inf
-        total += (np.log(chances) * counts.data[part]).sum()
+    for begin in range(0, counts.shape[0], step):
+        block, mixtures = counts[begin : begin + step], mixtures_of(slice(begin, begin + step))
+        rows = rows_of(block)
+        for first in range(0, block.nnz, step):
+            part = slice(first, first + step)
+            chances = np.einsum("ik,ik->i", mixtures[rows[part]], by_word[block.indices[part]])
+            if not chances.all():
+                return math.inf
+            total += (np.log(chances) * block.data[part]).sum()
     return math.exp(-total / counts.data.sum(dtype=np.int64))
 
 
 def require_tokens(held_out: Matrix) -> None:
     if held_out.nnz == 0:
         raise ValueError(
-            "no known word is held out, so there is no perplexity; hold out more, or none at all"
+            "no known word is held out, so there is no perplexity; give more or longer documents"
         )
 
 
@@ -89,7 +103,7 @@ def _held_tokens(offsets: NDArray[np.int64], fraction: float, generator: Any) ->
     return is_held
 
 
-def _checked_rows(name: str, given: ArrayLike) -> NDArray[np.float64]:
+def _checked_rows(name: str, given: ArrayLike) -> Table:
     table = np.asarray(given, np.float64)
     if table.ndim != 2:
         raise ValueError(f"{name} must be a matrix, got shape {list(table.shape)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -28,6 +29,9 @@ Words = list[str] | None
 
 _HEADER = re.compile(r"\s*([0-9]{1,18})[ \t]*\n" * 2 + r"\s*([0-9]{1,18})[ \t]*(?:\n|\Z)")
 _ENTRY = re.compile(r"\s*[-+]?[0-9]{1,18}(?:\s+[-+]?[0-9]{1,18}){2}\s*")
+_BREAK = re.compile(
+    "[\u2013\u2014\u2026]|--|[,;](?![0-9])"
+)  # dashes and the like, but not in 1,000
 _LAYOUT = "three lines with the numbers of documents, words and entries"
 
 
@@ -50,7 +54,7 @@ def read_documents(
     counts = _parse_uci(text, name)
     if vocab is None:
         return counts, None
-    words = read_words(vocab, encoding)
+    words = _read_vocabulary(vocab, encoding)
     if len(words) != counts.shape[1]:
         raise ValueError(
             f"{display_name(vocab)} has {len(words):,} words, but the header of {name} says "
@@ -64,29 +68,41 @@ def read_documents(
     return counts, words
 
 
-def read_words(path: FilePath, encoding: str) -> list[str]:
-    return [line.strip() for line in read_text(path, encoding).rstrip().split("\n")]
+def _read_vocabulary(path: FilePath, encoding: str) -> list[str]:
+    text = read_text(path, encoding).rstrip()
+    return [line.strip() for line in text.split("\n")] if text else []
 
 
-@cache
-def as_word(token: str) -> str:
-    """In lower case, without the punctuation at its ends."""
-    return Filter("strip").function()(token).lower()
+def read_stop_words(path: FilePath, encoding: str) -> set[str]:
+    """A comment starts at # or |."""
+    text = re.sub(r"[#|].*", "", read_text(path, encoding))
+    return {word for line in _words_by_line(text) for word in line}
+
+
+def _words_by_line(text: str) -> list[list[str]]:
+    strip = Filter("strip").function()
+
+    @cache
+    def as_word(token: str) -> str:
+        return strip(token) if any(map(str.isalnum, token)) else ""
+
+    text = unicodedata.normalize("NFC", text).lower().replace("\u2019", "'")
+    lines = _BREAK.sub(" ", text).removesuffix("\n").split("\n")
+    return [list(filter(None, map(as_word, line.split()))) for line in lines]
 
 
 def _parse_text(text: str, name: str) -> tuple[Matrix, list[str]]:
-    documents = [list(map(as_word, line.split())) for line in text.removesuffix("\n").split("\n")]
-    as_word.cache_clear()
+    documents = _words_by_line(text)
     if not (words := vocabulary_of(documents)):
         raise ValueError(f"{name} has no words; put a document on each line")
     return counted_words(documents, words, name), words
 
 
 def _check_not_numbers(text: str, name: str) -> None:
-    start = text[:10_000]
-    if re.search("[0-9]", start) and re.fullmatch(r"[-0-9.,;\"\s]*", start):
+    lines = [line for line in text[:100_000].split("\n") if line.strip()][:100]
+    if 2 * sum(not any(map(str.isalpha, line)) for line in lines) > len(lines):
         raise ValueError(
-            f"{name} holds numbers, but doesn't start like a UCI file, with {_LAYOUT}; "
+            f"{name} holds mostly numbers, but doesn't start like a UCI file, with {_LAYOUT}; "
             "mend that, or pass --format text if each line is a document of word ids"
         )
 

@@ -17,8 +17,10 @@ from crf_torch.data.printing import counted, printable_line
 from crf_torch.topics.documents import Matrix
 from crf_torch.topics.estimator import TopicModel
 from crf_torch.topics.evaluation import hold_out
-from crf_torch.topics.files import as_word, read_documents, read_words
+from crf_torch.topics.files import read_documents, read_stop_words
+from crf_torch.topics.kernels import MAX_TOPICS
 from crf_torch.topics.models import HDP, LDA
+from crf_torch.topics.parameters import checked_whole
 from crf_torch.workers import joined
 
 Report = dict[str, Any]
@@ -80,11 +82,15 @@ class Job:
         seconds = time.perf_counter() - began
         if self.output:
             model.save(self.output)
-        say(f"sampled in {seconds:.1f} s{f'; saved {self.output}' * bool(self.output)}")
+        say(f"read and sampled in {seconds:.1f} s{f'; saved {self.output}' * bool(self.output)}")
         topics = zip(model.topic_shares_.tolist(), model.top_words(self.top), strict=True)
         return {
             "perplexity": model.perplexity_,
-            "topics": [{"share": share, "words": dict(best)} for share, best in topics],
+            "topics": model.n_components_,
+            "top_words": [
+                {"share": share, "words": list(dict(best)), "probabilities": [p for _, p in best]}
+                for share, best in topics
+            ],
             "seconds": seconds,
         }
 
@@ -94,6 +100,7 @@ class Job:
         if is_lda and "gamma" in options:
             raise ValueError("LDA has no gamma; leave out --gamma, or use --model hdp")
         if self.topics is not None:
+            checked_whole("--topics", self.topics, int(is_lda), MAX_TOPICS)
             options |= (
                 {"n_components": self.topics} if is_lda else {"initial_topics": self.topics or None}
             )
@@ -104,8 +111,7 @@ class Job:
     def _read(self) -> tuple[Matrix, list[str]]:
         stop_words: Any = ENGLISH_STOP_WORDS if self.stop_words == "english" else ()
         if self.stop_words not in (None, "english"):
-            lines = read_words(str(self.stop_words), self.encoding)
-            stop_words = {as_word(word) for line in lines for word in line.split()} - {""}
+            stop_words = read_stop_words(str(self.stop_words), self.encoding)
         counts, words = read_documents(self.file, self.vocab, self.format, self.encoding)
         if words is None and stop_words:
             raise ValueError("--stop-words needs the words; give --vocab too")
@@ -125,7 +131,7 @@ class Job:
 def report_text(report: Report) -> str:
     lines = [
         printable_line(f"{number:4} {100 * topic['share']:5.1f} %  {' '.join(topic['words'])}")
-        for number, topic in enumerate(report["topics"])
+        for number, topic in enumerate(report["top_words"])
     ]
     perplexity = report["perplexity"]
     ending = "" if perplexity is None else f"; perplexity {perplexity:,.1f} on the held-out words"

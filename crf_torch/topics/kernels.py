@@ -19,11 +19,20 @@ Counts = NDArray[np.int32]
 
 TOKENS, TABLES = -2, -1
 UNSEATED = -1
+MAX_TOPICS = 8192
 _SLOT_MULTIPLE = 16
 
 
 def slots_for(topics: int) -> int:
     return max(1, -(-topics // _SLOT_MULTIPLE)) * _SLOT_MULTIPLE
+
+
+def check_topic_count(topics: int) -> None:
+    if topics > MAX_TOPICS:
+        raise ValueError(
+            f"the sampler has made over {MAX_TOPICS:,} topics, which is the limit; "
+            "raise beta, or lower gamma and alpha"
+        )
 
 
 def padded(array: NDArray[Any], slots: int) -> NDArray[Any]:

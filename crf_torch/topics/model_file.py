@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +24,9 @@ from crf_torch.data.model_files import (
 )
 from crf_torch.data.strings import Strings
 from crf_torch.topics.documents import MAX_TOKENS, MAX_WORDS, checked_vocabulary
-from crf_torch.topics.kernels import TABLES, TOKENS
+from crf_torch.topics.kernels import MAX_TOPICS, TABLES, TOKENS
 from crf_torch.topics.parameters import RANGES
 from crf_torch.topics.sample import Sample
-from crf_torch.topics.sampler import MAX_TOPICS
 from crf_torch.topics.shards import Concentrations
 
 _FORMAT_VERSION = 5
@@ -47,6 +47,7 @@ def save_topics(path: FilePath, kind: str, saved: Saved) -> None:
         "document_offsets": of_documents.indptr.astype(np.int64),
         "document_topics": of_documents.indices.astype(np.int32),
         "document_counts": of_documents.data.astype(np.int32),
+        "history": np.frombuffer(json.dumps(saved.history).encode(), np.uint8),  # it may be long
     }
     if saved.vocabulary is not None:
         tensors |= string_tensors("word", Strings.pack(saved.vocabulary))
@@ -57,7 +58,6 @@ def save_topics(path: FilePath, kind: str, saved: Saved) -> None:
         **sample.concentrations._asdict(),
         "seed": sample.seed,
         "parameters": saved.parameters,
-        "history": saved.history,
     }
     write_model(path, tensors, description)
 
@@ -98,8 +98,9 @@ def _assemble(description: Description, file: Any, kind: str) -> Saved:
     if "word_bytes" in file.keys():  # noqa: SIM118
         vocabulary = checked_vocabulary(read_strings(file, "word").tolist())
         require(len(vocabulary) == words, "its vocabulary isn't its words")
-    history = entry(description, "history", list)
-    require(all(isinstance(record, dict) for record in history), "its history isn't records")
+    history = json.loads(read_tensor(file, "history", "U8").tobytes())
+    is_records = isinstance(history, list) and all(isinstance(each, dict) for each in history)
+    require(is_records, "its history isn't records")
     concentrations = Concentrations(values["alpha"], values.get("gamma"), values["beta"])
     sample = Sample(counts, of_documents, concentrations, seed)
     return Saved(sample, vocabulary, entry(description, "parameters", dict), history)

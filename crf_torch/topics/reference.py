@@ -14,7 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln
 
-from crf_torch.topics.kernels import TABLES, TOKENS, UNSEATED, Counts, padded, slots_for
+from crf_torch.topics.kernels import (
+    TABLES,
+    TOKENS,
+    UNSEATED,
+    Counts,
+    check_topic_count,
+    padded,
+    slots_for,
+)
 
 Numbers = NDArray[Any]
 
@@ -116,6 +124,7 @@ class _Menu:
         """Each topic's tables, and gamma in the first free slot, for which it makes room."""
         slots = self.counts.shape[1]
         fresh = np.append((self.counts[TABLES] > 0) | padded(self._pinned, slots), False).argmin()
+        check_topic_count(int(fresh))
         self.counts = padded(self.counts, max(slots, slots_for(int(fresh) + 1)))
         prior = self.counts[TABLES].astype(np.float64)
         prior[fresh] = self._gamma

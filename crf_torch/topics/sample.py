@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from crf_torch.memory import require_memory
 from crf_torch.topics import kernels
 from crf_torch.topics.documents import Matrix, tokens_of
+from crf_torch.topics.evaluation import Table, perplexity_in_blocks
 from crf_torch.topics.kernels import TABLES, TOKENS, Counts, padded, slots_for
 from crf_torch.topics.sampler import Sampler
 from crf_torch.topics.shards import Concentrations
-
-Table = NDArray[np.float64]
 
 _FOLD_IN_SWEEPS, _KEPT_SWEEPS = 50, 40
 _WORK_A_CALL = 2**22  # tokens times slots; Python sees Ctrl-C only between calls
@@ -49,9 +47,14 @@ class Sample:
         by_word = (self.counts[:TOKENS] + beta) / (self.counts[TOKENS] + words * beta)
         return by_word.T
 
-    def training_topics(self) -> Table:
-        self._require_table(self.document_counts.shape[0])
-        return self._mixtures(self.document_counts.toarray().astype(np.float64))
+    def training_topics(self, documents: slice = slice(None)) -> Table:
+        counts = self.document_counts[documents]
+        self._require_table(counts.shape[0])
+        return self._mixtures(counts.astype(np.float64).toarray())
+
+    def perplexity(self, held_out: Matrix) -> float:
+        """Of further words of the training documents."""
+        return perplexity_in_blocks(self.training_topics, self.topic_words(), held_out)
 
     def inferred_topics(self, corpus: Matrix, threads: int) -> Table:
         self._require_table(corpus.shape[0])
@@ -81,5 +84,5 @@ class Sample:
             12 * documents * self.counts.shape[1],
             torch.device("cpu"),
             f"the topics of {documents:,} documents",
-            "transform fewer at a time",
+            "transform a part of them at a time",
         )

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from crf_torch.data.printing import counted
 from crf_torch.memory import require_memory
 from crf_torch.topics.concentrations import resampled
 from crf_torch.topics.documents import Matrix, lengths_of
-from crf_torch.topics.kernels import TABLES, slots_for
+from crf_torch.topics.kernels import TABLES, check_topic_count, slots_for
 from crf_torch.topics.merging import merge
 from crf_torch.topics.shards import Concentrations, Shard
 from crf_torch.workers import ALONE, Workers
 
-MAX_TOPICS = 8192
 _BYTES_A_TOKEN = 32  # 12 while sampling
 _CPU = torch.device("cpu")
 
@@ -88,8 +88,7 @@ class Sampler:
 
     def advance(self, sweeps: int = 1) -> None:
         """So many sweeps by each worker on its own copy, and then a merge."""
-        for _ in range(sweeps):
-            self._sweep(self.shards)
+        self._sweep(self.shards, sweeps)
         self._merge()
         self.sweeps += sweeps
         if self.sweeps >= self._plan.burn_in:
@@ -106,17 +105,17 @@ class Sampler:
         ]
         return sparse.csr_array(sparse.vstack(parts))[np.argsort(np.concatenate(self._shares))]
 
-    def _sweep(self, shards: list[Shard]) -> None:
+    def _sweep(self, shards: list[Shard], times: int = 1) -> None:
         pinned = (self.counts[TABLES] > 0) & (len(self._shares) > 1)
-        self._each(lambda s: s.sweep(self.concentrations, self._frequencies, pinned), shards)
+        with self._workers.together():
+            for _ in range(times):
+                self._each(
+                    lambda s: s.sweep(self.concentrations, self._frequencies, pinned), shards
+                )
 
     def _merge(self) -> None:
         self.counts = merge(self.counts, self.shards, self._workers, self._plan.merge, self._each)
-        if self.topics > MAX_TOPICS:
-            raise ValueError(
-                f"the sampler has made {self.topics:,} topics, over the limit of {MAX_TOPICS:,}; "
-                "raise beta, or lower gamma and alpha"
-            )
+        check_topic_count(self.topics)
 
     def _resample(self) -> None:
         (alpha, gamma, beta), plan = self.concentrations, self._plan
@@ -141,6 +140,6 @@ class Sampler:
             _BYTES_A_TOKEN * tokens + tables,
             _CPU,
             f"{tokens:,} tokens, and {words:,} words in {slots:,} topics on "
-            f"{self._plan.threads:,} threads,",
+            f"{counted(self._plan.threads, 'thread')},",
             "drop rare words, or use fewer topics or threads",
         )

@@ -9,6 +9,7 @@ namespace {
 
 // Rows 0 to V - 1 count words, row V tokens and row V + 1 tables.
 constexpr int64_t kTotalRows = 2;
+constexpr int kMaxTopics = 8192;
 
 template <class Element>
 std::span<Element> vector_of(const Tensor& tensor, const char* name, ScalarType dtype) {
@@ -89,6 +90,8 @@ Tensor sweep_franchise(Tensor words, Tensor offsets, Tensor tables, Tensor topic
   const auto dishes = seats_of(topics, "topics", tokens.size(), counts_of(own).slots);
   const auto widen = [&] {
     const int slots = counts_of(own).slots;
+    require(slots <= kMaxTopics, "the sampler has made over 8,192 topics, which is the limit; ",
+            "raise beta, or lower gamma and alpha");
     return counts_of(own = copy_with_slots(own, slots + (slots / 128 + 1) * kSlotMultiple));
   };
   const auto totals = vector_of<const float>(frequencies, "frequencies", ScalarType::Float);

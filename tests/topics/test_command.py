@@ -52,7 +52,8 @@ def test_it_reports_what_the_class_finds(topics, kind, option):
     report, (kept, held) = json.loads(result.stdout), hold_out(COUNTS, 0.2, random_state=3)
     model = kind(2, sweeps=30, random_state=3).fit(kept, vocabulary=VOCAB.split(), held_out=held)
     assert report["perplexity"] == model.perplexity_ and report["seconds"] > 0
-    assert [list(each["words"].items()) for each in report["topics"]] == model.top_words(2)
+    listed = [list(zip(t["words"], t["probabilities"], strict=True)) for t in report["top_words"]]
+    assert listed == model.top_words(2) and report["topics"] == len(listed)
     assert kind.load("model").top_words() == model.top_words()
     assert "3 documents, 4 words, 40 tokens (8 held out)" in result.stderr
     assert f"sweep 30/30: {model.n_components_} topics, perplexity" in result.stderr
@@ -61,7 +62,7 @@ def test_it_reports_what_the_class_finds(topics, kind, option):
         "0",
         f"{100 * model.topic_shares_[0]:.1f}",
         "%",
-        *report["topics"][0]["words"],
+        *report["top_words"][0]["words"],
     ]
     assert last.startswith(f"{model.n_components_} topics; perplexity {model.perplexity_:.1f} on")
 
@@ -76,16 +77,21 @@ def test_text_has_a_document_on_each_line(topics):
 
     assert words("") == ["a\x1b[2jb", "cat", "dog", "the", "हिंदी"]
     assert words("--min-frequency 2 --stop-words english") == ["cat"]
-    Path("stop").write_text("CAT\nthe dog\n")
+    Path("stop").write_text("# हिंदी\nCAT | an animal\nthe,dog\n")
     assert words("--stop-words stop --topics 0 --threads 2 --merge changes") == [
         "a\x1b[2jb",
         "हिंदी",
     ]
 
 
+def test_spellings_of_one_word_are_one_word(topics):
+    topics("- --holdout 0 --sweeps 1 -o model", "cafe\u0301—café don\u2019t,don't 1,000 👨\u200d💻")
+    assert HDP.load("model").vocabulary_ == ["1,000", "café", "don't"]
+
+
 def test_without_a_vocabulary_words_are_their_ids(topics):
     report = json.loads(topics("docword --sweeps 2 --json").stdout)
-    assert {word for topic in report["topics"] for word in topic["words"]} == set("1234")
+    assert {word for topic in report["top_words"] for word in topic["words"]} == set("1234")
     assert "7 documents" in topics("docword --sweeps 2 --format text").stderr
 
 
@@ -99,7 +105,11 @@ def test_without_a_vocabulary_words_are_their_ids(topics):
         (UCI.replace("3 4 8", "3 5 8"), "", "line 7: the word 5 is outside 1 to 4"),
         (UCI.replace("3 4 8", "3 4 -8"), "", "line 7: the count -8 is outside"),
         (UCI.replace("3 4 8\n", ""), "", "has 3 entries, but its header says 4"),
-        (UCI[2:], "", "holds numbers, but doesn't start like a UCI file"),
+        (UCI[2:], "", "holds mostly numbers, but doesn't start like a UCI file"),
+        ("# a title\n" + UCI, "", "holds mostly numbers"),
+        ("2 0:3 5:1\n1 2:2\n", "", "holds mostly numbers"),
+        ("1\n2\n1\n1 1 2000000000\n", "", "document 0 has over 16,777,216 tokens"),
+        (UCI, "--model lda --topics 0", "--topics must be a whole number from 1"),
         (UCI[2:], "--vocab vocab", "line 1: a UCI file starts with three lines"),
         (f"{10**12}\n4\n0\n", "", "documents, over the limit"),
         ("1\n1\n2\n" + "1 1 2000000000\n" * 2, "", "tokens, over the limit"),

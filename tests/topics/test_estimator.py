@@ -143,6 +143,40 @@ def test_held_out_perplexity_nears_the_size_of_a_theme(kind):
     assert model.score(new) == -math.log(model.perplexity(new))
 
 
+def test_lists_and_a_matrix_have_the_same_perplexity_in_blocks_of_any_size(monkeypatch):
+    kept, held = [["a0", "b0"], ["b0"], ["a0"]], [["c0"], ["a0", "b0"], []]
+    model = LDA(2, sweeps=2, random_state=0).fit(kept, held_out=held)
+    whole = model.perplexity_, model.perplexity(held, given=kept)
+    monkeypatch.setattr("crf_torch.topics.evaluation._NUMBERS_AT_ONCE", 1)
+    kept, held = (matrix_of(each)[:, ::5] for each in (kept, held))
+    model.fit(kept, held_out=held)
+    assert (model.perplexity_, model.perplexity(held, given=kept)) == pytest.approx(whole)
+
+
+def test_fit_transform_reads_a_generator_once():
+    assert len(HDP(2, sweeps=1).fit_transform(iter(each) for each in documents(4))) == 4
+
+
+def test_a_data_frames_columns_are_its_words():
+    class Frame:
+        def __init__(self, columns):
+            self.columns = columns
+
+        def __array__(self, *_, **__):
+            return np.array([[3.0, 1.0]])
+
+    model = LDA(1, sweeps=1).fit(Frame(["cat", "dog"]))
+    assert model.top_words(1)[0][0][0] == "cat" and len(model.transform(Frame(["cat", "dog"]))) == 1
+    with pytest.raises(ValueError, match="aren't the model's vocabulary, in its order"):
+        model.transform(Frame(["dog", "cat"]))
+
+
+def test_too_many_topics_end_the_sweep():
+    model = HDP(8192, alpha=1e6, gamma=1e6, merge_every=200, random_state=0)
+    with pytest.raises(ValueError, match="over 8,192 topics, which is the limit"):
+        model.fit([[20_000]])
+
+
 def test_it_works_in_scikit_learn():
     texts = list(map(" ".join, documents(45)))
     steps = make_pipeline(CountVectorizer(), LDA(sweeps=30, random_state=0))
@@ -179,7 +213,9 @@ def test_an_interrupt_leaves_the_model_as_it_was(model, monkeypatch):
         ({}, {"X": [[1, 1]], "vocabulary": ["a"]}, "2 columns, but there are 1 words"),
         ({}, {"vocabulary": ["a", "a"]}, "has 'a' twice"),
         ({}, {"held_out": [["a"], ["a"]]}, "X has 1 documents, but held_out has 2"),
-        ({}, {"held_out": [["new"]]}, "no known word is held out"),
+        ({}, {"held_out": [["new"]], "vocabulary": ["a"]}, "no known word is held out"),
+        ({}, {"y": [["b"]]}, "pass vocabulary= or held_out= by name"),
+        ({}, {"X": [[1, 1]], "y": ["a", "b"]}, "pass vocabulary= or held_out= by name"),
         ({"sweeps": 0}, {}, "sweeps must be a whole number"),
         ({"initial_topics": 10**6}, {}, "initial_topics must be a whole number from 1 to 8,192"),
         ({"beta": 0}, {}, "beta must be a number from"),
@@ -243,7 +279,7 @@ def test_files_of_other_kinds_are_named_and_kept(tmp_path, model):
         ("beta", 0),
         ("gamma", None),
         ("seed", -1),
-        ("history", [1]),
+        ("history", lambda t: t[1:]),
         ("tables", lambda t: 0 * t),
         ("word_counts", lambda t: -t),
         ("word_counts", lambda t: t + 1),

@@ -7,7 +7,6 @@ import pytest
 from scipy.special import gammaln, softmax
 
 from crf_torch.topics import HDP, LDA, kernels
-from crf_torch.topics import sampler as sampling
 from crf_torch.topics.kernels import TABLES, TOKENS, UNSEATED
 from tests.topics.backends import on_the_cpu, on_the_kernels
 from tests.topics.chains import assert_consistent, planted, started
@@ -66,8 +65,8 @@ def test_the_counts_widen_as_topics_are_born(threads, device):
 
 
 def test_too_many_topics_end_the_chain(monkeypatch):
-    monkeypatch.setattr(sampling, "MAX_TOPICS", 20)
-    with pytest.raises(ValueError, match="over the limit of 20"):
+    monkeypatch.setattr(kernels, "MAX_TOPICS", 20)
+    with pytest.raises(ValueError, match="over 20 topics, which is the limit"):
         HDP(1, alpha=1e6, gamma=1e6, beta=1e-3, random_state=0).fit(np.eye(40))
 
 
