@@ -23,7 +23,10 @@ _DEFAULTS = {  # on the CPU, and on a GPU
     "sgd": (_Defaults(15, 32, DEFAULT_LR), _Defaults(30, 128, DEFAULT_LR)),
     "smd": (_Defaults(15, 32, 0.1), _Defaults(30, 128, 0.1)),
 }
-_L2, _META_LR, _TRACE_DECAY, _SMOOTHING = 0.15, 0.01, 0.75, 0.1
+_L2, _SMOOTHING = 0.15, 0.1
+# meta_lr and trace_decay. At damping's higher rates, the published pair can blow up on long
+# sequences.
+_DAMPED_SMD, _PLAIN_SMD = (0.003, 0.5), (0.01, 0.75)
 _ONLINE_EPOCHS, _PA_TYPE, _PA_C = 100, 1, 1.0  # as in CRFsuite
 # A small corpus gets smaller batches than the default, so that an epoch has this many steps.
 _FEWEST_STEPS = 100
@@ -144,6 +147,8 @@ class Settings:
         is_smd = optimizer == "smd"
         # Whoever names a rate, with SMD or a textbook schedule, means the textbook update.
         is_plain = self.lr is not None and (is_smd or self.schedule in ("constant", "inverse"))
+        damping = _first(self.damping, not is_plain)
+        meta_lr, trace_decay = _DAMPED_SMD if damping else _PLAIN_SMD
         return Plan(
             optimizer,
             epochs,
@@ -151,9 +156,9 @@ class Settings:
             schedule=schedule,
             batch_size=batch_size,
             lr=self.lr or defaults.lr,
-            damping=_first(self.damping, not is_plain),
-            meta_lr=_first(self.meta_lr, _META_LR) if is_smd else 0.0,
-            trace_decay=_first(self.trace_decay, _TRACE_DECAY) if is_smd else 0.0,
+            damping=damping,
+            meta_lr=_first(self.meta_lr, meta_lr) if is_smd else 0.0,
+            trace_decay=_first(self.trace_decay, trace_decay) if is_smd else 0.0,
             seed=self.seed or 0,
         )
 

@@ -311,6 +311,15 @@ def test_scores_on_public_data(data_dir, folder, template, measure, least):
     assert getattr(tagger.evaluate(data_dir / folder / "test.txt"), measure) >= least
 
 
+@pytest.mark.slow
+def test_default_smd_is_stable_on_long_sequences(data_dir):
+    # The published meta_lr and trace_decay blow up here for about one seed in fifteen.
+    path, options = data_dir / "references" / "train.txt", {"epochs": 1, "schedule": "constant"}
+    taggers = (Tagger(optimizer="smd", seed=seed, **options).fit(path) for seed in range(60))
+    losses = [tagger.history[0].loss for tagger in taggers]
+    assert max(losses) < 2 * min(losses)
+
+
 def test_evaluation_can_be_strict():
     words, gold = [["a", "b"]], [["B-X", "I-X"]]
     tagger = Tagger().fit([["a", "b"], ["c"], ["d"]], [["I-X", "I-X"], ["B-X"], ["O"]])

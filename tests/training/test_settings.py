@@ -75,6 +75,12 @@ def test_when_damping_is_on(options, damping):
     assert Settings(**options).plan(CPU, 1000).damping == damping
 
 
+def test_only_plain_smd_takes_the_published_rates():
+    plain, damped = (Settings(optimizer="smd", damping=on).plan(CPU, 1000) for on in (False, True))
+    assert (plain.meta_lr, plain.trace_decay) == (0.01, 0.75)
+    assert damped.meta_lr < plain.meta_lr and damped.trace_decay < plain.trace_decay
+
+
 def test_default_batches_suit_the_device_and_the_corpus():
     sizes = [Settings().plan(CPU, count).batch_size for count in (1, 50, 10**6)]
     assert sizes[:2] == [1, 1] and 1 < sizes[2] < Settings().plan(CUDA, 10**6).batch_size
