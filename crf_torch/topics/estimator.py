@@ -7,7 +7,6 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -20,7 +19,7 @@ from tqdm import tqdm
 from crf_torch.data.files import FilePath
 from crf_torch.data.output import check_output
 from crf_torch.topics import evaluation, inputs, parameters
-from crf_torch.topics.documents import Matrix
+from crf_torch.topics.documents import Matrix, as_documents, column_names
 from crf_torch.topics.evaluation import Table
 from crf_torch.topics.kernels import TABLES, TOKENS
 from crf_torch.topics.merging import MERGES
@@ -72,7 +71,7 @@ class TopicModel(TransformerMixin, BaseEstimator):
         return self
 
     def fit_transform(self, X: Any, y: Any = None, **arguments: Any) -> Table:
-        X = list(map(inputs.listed, X)) if isinstance(X, Iterator) else X  # it is read twice
+        X = X if column_names(X) else as_documents(X)  # iterators can't be read twice
         return self.fit(X, y, **arguments).transform(X)
 
     def transform(self, X: Any) -> Table:

@@ -23,7 +23,7 @@ _NUMBERS_AT_ONCE = 2**18
 def hold_out(X: Any, fraction: float = 0.1, *, random_state: Any = None) -> tuple[Any, Any]:
     """Splits each document's tokens at random: those that are kept, and `fraction` of them.
 
-    Both come in the form of `X`: lists of words, or sparse matrices of its shape.
+    Lists of words give lists. Any matrix gives sparse matrices of its shape, without column names.
     """
     if not isinstance(fraction, Real) or not 0 <= float(fraction) < 1:
         raise ValueError(f"the share to hold out must be from 0 to under 1, got {fraction!r}")

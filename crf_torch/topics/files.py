@@ -29,9 +29,8 @@ Words = list[str] | None
 
 _HEADER = re.compile(r"\s*([0-9]{1,18})[ \t]*\n" * 2 + r"\s*([0-9]{1,18})[ \t]*(?:\n|\Z)")
 _ENTRY = re.compile(r"\s*[-+]?[0-9]{1,18}(?:\s+[-+]?[0-9]{1,18}){2}\s*")
-_BREAK = re.compile(
-    "[\u2013\u2014\u2026]|--|[,;](?![0-9])"
-)  # dashes and the like, but not in 1,000
+# Long dashes, ellipses, semicolons and commas, wide ones too, but not the comma in 1,000.
+_BREAK = re.compile("[\u2013\u2014\u2026;\uff0c\uff1b]|--|(?<![0-9]),|,(?![0-9])")
 _LAYOUT = "three lines with the numbers of documents, words and entries"
 
 

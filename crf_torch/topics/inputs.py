@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sized
 from typing import Any
 
 from scipy import sparse
@@ -63,10 +63,6 @@ def check_same_documents(counts: Matrix, other: Matrix, name: str) -> None:
         )
 
 
-def listed(document: Any) -> Any:
-    return list(document) if isinstance(document, Iterator) else document
-
-
 def _check_names(given: Any, name: str, vocabulary: list[str] | None) -> None:
     if vocabulary and documents.column_names(given) not in (None, vocabulary):
         raise ValueError(f"the columns of {name} aren't the model's vocabulary, in its order")
@@ -74,7 +70,8 @@ def _check_names(given: Any, name: str, vocabulary: list[str] | None) -> None:
 
 def _check_targets(y: Any, count: int) -> None:
     """A pipeline may pass a label for each document. Anything else was meant as a keyword."""
-    is_list = isinstance(y, list)
-    are_documents = is_list and any(isinstance(row, list) and str in map(type, row) for row in y)
-    if sparse.issparse(y) or are_documents or (is_list and len(y) != count):
+    rows = y if isinstance(y, list) else ()
+    are_documents = any(isinstance(row, list) and str in map(type, row) for row in rows)
+    has_length = isinstance(y, Sized) and getattr(y, "ndim", 1) > 0
+    if sparse.issparse(y) or are_documents or (has_length and len(y) != count):
         raise TypeError("fit ignores its second argument; pass vocabulary= or held_out= by name")

@@ -89,6 +89,11 @@ def test_spellings_of_one_word_are_one_word(topics):
     assert HDP.load("model").vocabulary_ == ["1,000", "café", "don't"]
 
 
+def test_only_a_comma_between_digits_joins(topics):
+    topics("- --holdout 0 --sweeps 1 -o model", "a,2 b;3 4,c 5;6 d\uff0ce\uff1bf 7,000")
+    assert HDP.load("model").vocabulary_ == [*"23456", "7,000", *"abcdef"]
+
+
 def test_without_a_vocabulary_words_are_their_ids(topics):
     report = json.loads(topics("docword --sweeps 2 --json").stdout)
     assert {word for topic in report["top_words"] for word in topic["words"]} == set("1234")

@@ -153,8 +153,11 @@ def test_lists_and_a_matrix_have_the_same_perplexity_in_blocks_of_any_size(monke
     assert (model.perplexity_, model.perplexity(held, given=kept)) == pytest.approx(whole)
 
 
-def test_fit_transform_reads_a_generator_once():
-    assert len(HDP(2, sweeps=1).fit_transform(iter(each) for each in documents(4))) == 4
+@pytest.mark.parametrize("holder", [iter, list])
+def test_fit_transform_reads_iterators_once(holder):
+    model, lists = HDP(3, sweeps=5, random_state=0), documents(6)
+    found = model.fit_transform(holder(map(iter, lists)))
+    np.testing.assert_array_equal(found, model.fit_transform(lists))
 
 
 def test_a_data_frames_columns_are_its_words():
@@ -165,7 +168,8 @@ def test_a_data_frames_columns_are_its_words():
         def __array__(self, *_, **__):
             return np.array([[3.0, 1.0]])
 
-    model = LDA(1, sweeps=1).fit(Frame(["cat", "dog"]))
+    model = LDA(1, sweeps=1)
+    model.fit_transform(Frame(["cat", "dog"]))
     assert model.top_words(1)[0][0][0] == "cat" and len(model.transform(Frame(["cat", "dog"]))) == 1
     with pytest.raises(ValueError, match="aren't the model's vocabulary, in its order"):
         model.transform(Frame(["dog", "cat"]))
@@ -216,6 +220,7 @@ def test_an_interrupt_leaves_the_model_as_it_was(model, monkeypatch):
         ({}, {"held_out": [["new"]], "vocabulary": ["a"]}, "no known word is held out"),
         ({}, {"y": [["b"]]}, "pass vocabulary= or held_out= by name"),
         ({}, {"X": [[1, 1]], "y": ["a", "b"]}, "pass vocabulary= or held_out= by name"),
+        ({}, {"X": [[1, 1]], "y": np.array(["a", "b"])}, "pass vocabulary= or held_out= by name"),
         ({"sweeps": 0}, {}, "sweeps must be a whole number"),
         ({"initial_topics": 10**6}, {}, "initial_topics must be a whole number from 1 to 8,192"),
         ({"beta": 0}, {}, "beta must be a number from"),
